@@ -1,0 +1,39 @@
+"""See how data flows through a Transformer: every shape, parameter count and cost."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tracer.api import check, cost, params, trace
+    from tracer.config.load import load_config
+    from tracer.config.schema import Config
+    from tracer.errors import InputError, ShapeError
+    from tracer.model.transformer import Transformer
+
+__version__ = "0.1.0"
+__all__ = [
+    "Config",
+    "InputError",
+    "ShapeError",
+    "Transformer",
+    "check",
+    "cost",
+    "load_config",
+    "params",
+    "trace",
+]
+
+_HOMES = {
+    "Config": "config.schema",
+    "InputError": "errors",
+    "ShapeError": "errors",
+    "Transformer": "model.transformer",
+    "load_config": "config.load",
+}
+
+
+def __getattr__(name: str) -> object:
+    """Import on first use, so that `import tracer` doesn't pay for torch."""
+    if name not in __all__:
+        raise AttributeError(f"module 'tracer' has no attribute {name!r}")
+    return getattr(import_module(f"tracer.{_HOMES.get(name, 'api')}"), name)

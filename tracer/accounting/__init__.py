@@ -1,0 +1,1 @@
+"""Parameters and costs, added up from a trace."""

@@ -1,0 +1,1 @@
+"""What a model is: the schema, files, presets and Hugging Face families."""

@@ -1,0 +1,1 @@
+"""Checking answers and code, setting exercises and marking a class."""

@@ -1,0 +1,46 @@
+"""The errors that users see."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class InputError(ValueError):
+    """Input that can't be used. The message names the cause and the cure; the exit status is 2."""
+
+
+class ShapeError(TypeError):
+    """A tensor in the model is not the shape that its annotation promises."""
+
+
+@contextmanager
+def blame(source: object) -> Iterator[None]:
+    """Put the name of a file or an option in front of any InputError raised inside."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from None
+
+
+@contextmanager
+def needs_extra(extra: str, feature: str) -> Iterator[None]:
+    """Turn the failed import of an optional package into the command that installs it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f'{feature} needs {error.name}: in tracer\'s folder, run pip install ".[{extra}]"'
+        ) from None
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence's ending that offers the nearest known word, or nothing if none is near."""
+    from difflib import get_close_matches
+
+    nearest = get_close_matches(word[:200], list(known), n=1)
+    return f"; did you mean {nearest[0]}?" if nearest else ""
+
+
+def quote(value: object, limit: int = 60) -> str:
+    """A user's value for a message: quoted, with control characters escaped, and cut short."""
+    text = repr(value)
+    return text if len(text) <= limit else text[: limit - 3] + "..."

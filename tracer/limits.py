@@ -1,0 +1,8 @@
+"""How large an input may be. Each limit is well above any real model; see docs/limits.md."""
+
+FILE_BYTES = 4 * 2**20
+NESTING = 20
+LAYERS = 10_000
+SIZE = 10**9  # any width, length or batch
+STEPS = 10**9
+TEXT_WORDS = 10_000  # in --source, --target and --prompt

@@ -1,0 +1,1 @@
+"""The Transformer. Start reading at transformer.py."""

@@ -1,0 +1,1 @@
+"""Traces, counts and reports as text, tables and pictures."""

@@ -1,0 +1,1 @@
+"""Runs of a model, recorded as trees of shapes."""

@@ -1,0 +1,217 @@
+"""A trace as plain data: a tree of what ran, with every size both named and worked out."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from math import prod
+from typing import Literal, Self
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from tracer.errors import InputError, quote, suggest
+from tracer.tracing.terms import Formula, product, total
+
+Component = Literal["embeddings", "attention", "feed_forward", "norms", "output"]
+Kind = Literal[
+    "model",  # the root
+    "stack",  # the encoder or the decoder
+    "embedding",
+    "layer",
+    "attention",
+    "feed_forward",  # dense, or a mixture of experts
+    "norm",
+    "residual",
+    "head",  # logits, and a pooler
+    "cache",  # a tensor that the KV cache holds
+    "value",  # any other tensor inside a part
+    "module",  # a part of someone else's model that is none of the above
+]
+
+
+class Value(Struct, frozen=True, omit_defaults=True):
+    """A tensor, without its numbers."""
+
+    axes: tuple[Formula, ...]
+    shape: tuple[int, ...]
+    name: str = ""
+    source: str = ""  # for an input, the path of the node that made it
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def formula(self) -> Formula:
+        return product(self.axes)
+
+    def at(self, sizes: Mapping[str, int]) -> Self:
+        return replace(self, shape=tuple(axis(sizes) for axis in self.axes))
+
+
+class Weight(Value, frozen=True, omit_defaults=True):
+    """A parameter. A matrix is given as courses write it, input by output."""
+
+    component: Component = "output"
+    trainable: bool = True
+    table: bool = False  # one row per token or position: the output matrix is such a table too
+    routed: bool = False  # stacked along `experts`, of which a token meets top_k
+    shares: str = ""  # the path of its first owner, if it is counted there
+
+
+class Attends(Struct, frozen=True, omit_defaults=True):
+    """The stacks that an attention's queries, and its keys and values, come from; and its mask."""
+
+    queries: str
+    keys: str
+    causal: bool = False
+    windowed: bool = False
+
+    @property
+    def cross(self) -> bool:
+        return self.queries != self.keys
+
+
+class Node(Struct, frozen=True, omit_defaults=True, dict=True):
+    """One part or value. Its counts include its children's, and are for one of `repeat` copies."""
+
+    path: str
+    kind: Kind
+    inputs: tuple[Value, ...] = ()
+    outputs: tuple[Value, ...] = ()
+    weights: tuple[Weight, ...] = ()
+    matmuls: tuple[Value, ...] = ()  # each has one element per multiply-add
+    children: tuple["Node", ...] = ()
+    indices: tuple[int, ...] = ()  # for a layer, all the equal layers that it stands for
+    repeat_axis: str = ""  # the size that counts them, if they are the whole stack
+    attends: Attends | None = None
+    note: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition(".")[2]
+
+    @property
+    def repeat(self) -> int:
+        return len(self.indices) or 1
+
+    @cached_property
+    def params(self) -> int:
+        own = sum(weight.size for weight in self.weights if not weight.shares)
+        return own + sum(child.params * child.repeat for child in self.children)
+
+    @cached_property
+    def flops(self) -> int:
+        own = sum(2 * matmul.size for matmul in self.matmuls)
+        return own + sum(child.flops * child.repeat for child in self.children)
+
+    def walk(self) -> Iterator["Node"]:
+        """This node and all below it, in the order in which they began."""
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+    def add_up(self, own: Callable[["Node"], Formula]) -> Formula:
+        """Sum a formula over this subtree, counting each folded layer as often as it stands."""
+        below = (
+            child.add_up(own) * Formula.of(child.repeat_axis or child.repeat)
+            for child in self.children
+        )
+        return total([own(self), *below])
+
+    def param_formula(self, keep: Callable[[Weight], bool] = lambda _: True) -> Formula:
+        return self.add_up(
+            lambda node: total(w.formula for w in node.weights if keep(w) and not w.shares)
+        )
+
+    def flop_formula(self, keep: Callable[["Node"], bool] = lambda _: True) -> Formula:
+        return self.add_up(lambda node: total(m.formula * 2 for m in node.matmuls if keep(node)))
+
+    def cache_formula(self) -> Formula:
+        """The elements that the KV cache holds."""
+        return self.add_up(
+            lambda node: node.outputs[0].formula if node.kind == "cache" else Formula()
+        )
+
+    def at(self, sizes: Mapping[str, int]) -> "Node":
+        """The same tree at other sizes."""
+        return replace(
+            self,
+            inputs=tuple(value.at(sizes) for value in self.inputs),
+            outputs=tuple(value.at(sizes) for value in self.outputs),
+            weights=tuple(weight.at(sizes) for weight in self.weights),
+            matmuls=tuple(matmul.at(sizes) for matmul in self.matmuls),
+            children=tuple(child.at(sizes) for child in self.children),
+        )
+
+    def moved(self, old: str, new: str) -> "Node":
+        """The same tree with the paths under `old` moved to `new`."""
+
+        def move(path: str) -> str:
+            return new + path[len(old) :] if is_under(path, old) else path
+
+        return replace(
+            self,
+            path=move(self.path),
+            inputs=tuple(replace(value, source=move(value.source)) for value in self.inputs),
+            children=tuple(child.moved(old, new) for child in self.children),
+        )
+
+    def layer(self, index: int) -> "Node":
+        """One of the layers that this folded layer stands for."""
+        moved = self.moved(self.path, f"{self.path.rpartition('.')[0]}.{index}")
+        return replace(moved, indices=(index,), repeat_axis="")
+
+    def expanded(self) -> "Node":
+        """The same tree with every layer on its own, in the order in which they run."""
+        children = [child.expanded() for child in self.children]
+        unfolded: list[Node] = []
+        start = 0  # where the current run of layers began
+        for child in children:
+            if not child.indices:
+                unfolded.append(child)
+                start = len(unfolded)
+                continue
+            unfolded += map(child.layer, child.indices)
+            unfolded[start:] = sorted(unfolded[start:], key=lambda layer: layer.indices)
+        return replace(self, children=tuple(unfolded))
+
+    def get(self, path: str) -> "Node | None":
+        """The node at `path`. Any layer's index will do, folded or not."""
+        if path == self.path:
+            return self
+        for child in self.children:
+            stem = child.path.rpartition(".")[0]
+            if child.indices and is_under(path, stem):
+                index = path[len(stem) + 1 :].partition(".")[0]
+                if index not in map(str, child.indices):
+                    continue
+                child = child.layer(int(index))
+            if is_under(path, child.path) and (found := child.get(path)):
+                return found
+        return None
+
+    def find(self, path: str) -> "Node":
+        """Like `get`, but a wrong path is an error that offers the nearest right one."""
+        if found := self.get(path):
+            return found
+        for layer in self.walk():
+            stem = layer.path.rpartition(".")[0]
+            index = path.removeprefix(stem + ".").partition(".")[0]
+            if layer.indices and index.isdecimal() and not self.get(f"{stem}.{index}"):
+                last = max(n.indices[-1] for n in self.walk() if n.indices and stem in n.path)
+                raise InputError(f"there is no {quote(path)}: {stem} run from 0 to {last}")
+        paths = (node.path for node in self.walk())
+        raise InputError(f"there is no {quote(path)}{suggest(path, paths)}")
+
+
+class Pass(Struct, frozen=True):
+    """One run through the model, or through one stack of it."""
+
+    name: Literal["forward", "encode", "step"]
+    step: int | None
+    sizes: dict[str, int]  # every name in this pass's formulas; the lengths grow with the step
+    tree: Node
+
+
+def is_under(path: str, parent: str) -> bool:
+    return not parent or path == parent or path.startswith(parent + ".")
