@@ -1,6 +1,7 @@
 """How large an input may be. Each limit is well above any real model; see docs/limits.md."""
 
 FILE_BYTES = 4 * 2**20
+NOTEBOOK_BYTES = 64 * 2**20  # plots are saved inside it
 NESTING = 20
 LAYERS = 10_000
 SIZE = 10**9  # any width, length or batch

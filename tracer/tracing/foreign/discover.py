@@ -1,0 +1,195 @@
+"""Work out how to call a model, by trying the calls that its signature allows."""
+
+import linecache
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice, product
+
+import torch
+from torch import Tensor
+
+from tracer.errors import InputError
+from tracer.tracing.foreign.calling import Call, Inputs, Unreadable
+from tracer.tracing.foreign.construct import Built, parameters
+from tracer.tracing.foreign.failure import FAILURES, Crash, contained, is_out_of_memory
+from tracer.tracing.foreign.intent import meant_to_be_causal
+from tracer.tracing.foreign.masks import HiddenScores, Mask
+from tracer.tracing.foreign.preserve import preserved, submodules
+from tracer.tracing.foreign.signature import candidates, cannot_call
+
+_HEADS = ("generator", "project", "projection", "projection_layer", "lm_head", "head", "fc_out")
+_MASK_TRIALS = 60
+
+
+class ForwardCrash(Crash):
+    """The model fails however it is called. `call` is the way that got furthest."""
+
+    def __init__(self, call: Call, inputs: Inputs, error: BaseException) -> None:
+        given = call.arguments(inputs).items()
+        shapes = (f"{name} {tuple(v.shape)}" for name, v in given if isinstance(v, Tensor))
+        super().__init__(f"a forward pass on {', '.join(shapes)}", error)
+        self.call = call
+
+
+def find_call(built: Built) -> Call:
+    """Raises ForwardCrash if the fault is the model's, and otherwise an adapter to fill in."""
+    with preserved(built.module), contained(), torch.no_grad():
+        for part in submodules(built.module).values():
+            part.training = False
+        call = _with_head(_first_that_runs(built))
+        width = _run(call, call.sample()).shape[-1]
+        causal = call.two_stacks or meant_to_be_causal(built, width == call.vocabs["source"])
+        for index in range(len(call.masks)):
+            call = _with_mask_form(call, index, may_be_causal=causal is not False)
+        return _with_labels(replace(_with_layout(call), causal=causal))
+
+
+def _run(call: Call, inputs: Inputs, watch: HiddenScores | None = None) -> Tensor:
+    torch.default_generator.manual_seed(0)  # dropout may be stuck on
+    with watch or HiddenScores():  # any mode also keeps torch's own layers off their fast path
+        return call(inputs)
+
+
+def _attempt(call: Call, inputs: Inputs, watch: HiddenScores | None = None) -> Tensor | None:
+    try:
+        return _run(call, inputs, watch)
+    except FAILURES:
+        return None
+
+
+def _first_that_runs(built: Built) -> Call:
+    failures: list[tuple[int, Call, BaseException]] = []
+    calls = list(candidates(built))
+    for call in (*(_without_masks(c) for c in calls), *(v for c in calls for v in _masked(c))):
+        watch = HiddenScores()
+        try:
+            _run(call, call.sample(), watch)
+            if not _drops_target(call, calls[0]):
+                return call
+        except FAILURES as error:
+            failures.append((len(watch.counts), call, error))
+            if is_out_of_memory(error) or isinstance(error, SystemExit | EOFError):
+                break
+    likeliest = [
+        f for f in failures if (f[1].roles, f[1].vocabs) == (calls[0].roles, calls[0].vocabs)
+    ]
+    raise _refusal(built, *max(likeliest, key=lambda failure: failure[0]))
+
+
+def _refusal(built: Built, progress: int, call: Call, error: BaseException) -> InputError:
+    crash = ForwardCrash(call, call.sample(), error)
+    if isinstance(error, Unreadable):
+        return cannot_call(built, str(error))
+    file, _, line = (crash.location or ":0").rpartition(":")
+    guessed_masks = any(mask.required for mask in call.masks)
+    at_a_mask = guessed_masks and "mask" in f"{linecache.getline(file, int(line))} {error}"
+    guessed_input = progress == 0 and isinstance(error, RuntimeError | ValueError | TypeError)
+    is_ours = at_a_mask or (guessed_input and None in call.vocabs.values())
+    return cannot_call(built, str(crash)) if is_ours else crash
+
+
+def _without_masks(call: Call) -> Call:
+    return replace(call, masks=tuple(replace(mask, required=False) for mask in call.masks))
+
+
+def _masked(call: Call) -> Iterator[Call]:
+    """For a model that won't take None: the same form for every mask, then mixtures."""
+    forms = [
+        list(mask.forms(mask.side == call.last)) if mask.required else [mask] for mask in call.masks
+    ]
+    if any(mask.required for mask in call.masks):
+        likely = product(*(options[:6] for options in forms))
+        alike = product(*(options[6:12] or options for options in forms))
+        for masks in (*islice(likely, _MASK_TRIALS), *islice(alike, _MASK_TRIALS)):
+            yield replace(call, masks=masks)
+
+
+def _drops_target(call: Call, likeliest: Call) -> bool:
+    """Whether a model that runs on one input has a second stack, which crashed."""
+    if call.two_stacks or not likeliest.two_stacks:
+        return False
+    both = replace(likeliest, sequence_first=call.sequence_first)
+    length = call.lengths["source"]
+    inputs, other = (both.sample(target_len=length, seed=seed) for seed in (0, 1))
+    one, two = (_attempt(both, replace(inputs, target=i.target)) for i in (inputs, other))
+    return one is not None and two is not None and not _same(one, two)
+
+
+def _same(one: Tensor, other: Tensor) -> bool:
+    return torch.allclose(one, other, rtol=1e-5, atol=1e-6, equal_nan=True)
+
+
+def _with_head(call: Call) -> Call:
+    """The Annotated Transformer leaves its last projection to the caller."""
+    inputs, vocab = call.sample(), call.vocabs[call.last]
+    if vocab is None or _run(call, inputs).shape[-1] == vocab:
+        return call
+    for name in _HEADS:
+        logits = _attempt(replace(call, head=name), inputs) if hasattr(call.module, name) else None
+        if logits is not None and logits.shape[-1] == vocab:
+            return replace(call, head=name)
+    return call
+
+
+def _with_labels(call: Call) -> Call:
+    """nanoGPT gives logits for every position only when it is given targets."""
+    inputs = call.sample()
+    if "targets" in parameters(call.module.forward) and _run(call, inputs).ndim == 2:
+        labelled = replace(call, roles={**call.roles, "targets": "labels"})
+        if (logits := _attempt(labelled, inputs)) is not None and logits.ndim == 3:
+            return labelled
+    return call
+
+
+def _with_layout(call: Call) -> Call:
+    """One stack runs on (length, batch) and on (batch, length): see which axis it mixes."""
+    turned = replace(call, sequence_first=True)
+    if call.sequence_first or call.two_stacks or _attempt(turned, call.sample()) is None:
+        return call
+    (mixes, tells_apart), (turned_mixes, turned_tells_apart) = map(_across_rows, (call, turned))
+    if mixes and turned_mixes:
+        parts = submodules(call.module).values()
+        return turned if any(getattr(p, "batch_first", None) is False for p in parts) else call
+    return turned if (mixes, tells_apart) > (turned_mixes, turned_tells_apart) else call
+
+
+def _across_rows(call: Call) -> tuple[bool, bool]:
+    """Whether the last row sees the first, and whether equal rows give different outputs."""
+    rows = call.sample().source
+    changed = torch.cat([call.sample(seed=1).source[:-1], rows[-1:]])
+    before, after, equal = (_run(call, Inputs(x)) for x in (rows, changed, rows[[0] * len(rows)]))
+    is_random = not torch.equal(equal, call(Inputs(rows[[0] * len(rows)])))
+    return not _same(before[-1], after[-1]), not is_random and not _same(equal[0], equal[-1])
+
+
+def _with_mask_form(call: Call, index: int, may_be_causal: bool) -> Call:
+    """Choose the form of mask that hides scores; failing that, the first that runs."""
+    mask, inputs = call.masks[index], call.sample()
+    shape = _run(call, inputs).shape
+    running = []
+    for form in mask.forms(may_be_causal and mask.side == call.last):
+        effect = _effect(call, form, inputs, shape)
+        if effect is not None:
+            running.append(form)
+        if effect and (effect > 0 or form.encoding not in ("additive", "lengths")):
+            running = [form if effect > 0 else form.inverted()]
+            break
+    if not running and not mask.required:  # then it is always None
+        running = [replace(mask, layout="")]
+    masks = (*call.masks[:index], *(running or [mask])[:1], *call.masks[index + 1 :])
+    return replace(call, masks=masks)
+
+
+def _effect(call: Call, mask: Mask, inputs: Inputs, shape: torch.Size) -> int | None:
+    """How many more scores are hidden when we mean to hide one more key; None if it fails."""
+    counts = []
+    keys = inputs.of(mask.side)
+    for hidden in (1, 2):
+        real = torch.arange(keys.shape[1], device=keys.device) < keys.shape[1] - hidden
+        made = mask.make(real.repeat(len(keys), 1), call.queries(mask, inputs), causal=False)
+        watch = HiddenScores()
+        logits = _attempt(replace(call, fixed={mask.name: made}), inputs, watch)
+        if logits is None or logits.shape != shape:
+            return None
+        counts.append(watch.counts)
+    return next((more - fewer for fewer, more in zip(*counts, strict=False) if more != fewer), 0)

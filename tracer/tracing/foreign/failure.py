@@ -1,0 +1,88 @@
+"""Running other people's code: keep it off our streams, and say where it went wrong."""
+
+import io
+import sys
+import traceback
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from functools import cache
+from pathlib import Path
+from types import FrameType
+
+from tracer.errors import InputError
+
+FAILURES = (Exception, SystemExit)
+"""All that a user's code can raise, short of Ctrl-C."""
+
+_PLUMBING = (
+    "torch.",
+    "tracer.tracing.",
+    "tracer.coursework.",
+    "jaxtyping.",
+    "beartype.",
+    "einops.",
+)
+
+
+class Crash(InputError):
+    """The user's code raised `error`."""
+
+    def __init__(self, doing: str, error: BaseException) -> None:
+        self.error = error
+        self.location = user_line(reversed(list(traceback.walk_tb(error.__traceback__))))
+        self.seen = f"{doing} raised {describe(error)}"
+        super().__init__(f"{self.location}: {self.seen}" if self.location else self.seen)
+
+
+def describe(error: BaseException) -> str:
+    """An exception on one line of bounded length."""
+    if isinstance(error, EOFError):
+        return "EOFError: it reads standard input, and there is none"
+    if isinstance(error, SystemExit):
+        return f"SystemExit: it exits early, with status {error.code or 0}"
+    text = " ".join(str(error).split())[:300]
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch's allocator raises a plain RuntimeError, known only by its words."""
+    return isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
+
+
+def is_users(module_name: str) -> bool:
+    """Whether a Python module is the model's own, and not a library that it runs on."""
+    dotted = f"{module_name}."
+    return not dotted.startswith(_PLUMBING) and dotted.split(".")[0] not in sys.stdlib_module_names
+
+
+def user_line(frames: Iterable[tuple[FrameType, int]]) -> str | None:
+    """`file:line` of the first of these frames that is the user's, innermost first."""
+    for frame, line in frames:
+        file = frame.f_code.co_filename
+        if is_users(frame.f_globals.get("__name__", "")) and not file.startswith("<"):
+            return f"{_shown(file, Path.cwd())}:{line}"
+    return None
+
+
+@cache
+def _shown(file: str, folder: Path) -> str:
+    path = Path(file)
+    return str(path.relative_to(folder)) if path.is_relative_to(folder) else file
+
+
+@contextmanager
+def contained() -> Iterator[None]:
+    """Give the user's code no input and no arguments, and keep its prints out of our results."""
+    stdin, argv = sys.stdin, sys.argv
+    sys.stdin, sys.argv = io.StringIO(), argv[:1]
+    try:
+        with redirect_stdout(_Nowhere()), warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        sys.stdin, sys.argv = stdin, argv
+
+
+class _Nowhere(io.StringIO):
+    def write(self, text: str) -> int:
+        return len(text)

@@ -1,0 +1,95 @@
+"""The ways in which models take a mask, and how to see which one a model expects."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+Side = Literal["source", "target"]
+Encoding = Literal["keep", "hide", "keep_float", "hide_float", "additive", "lengths"]
+
+MASK_NAME = re.compile(r".*mask.*|.*(valid_lens?|_lens?|lengths?)|lens|(.*_)?(pad|padding|keep)")
+HIDDEN = -1e3  # a score at or below this is a masked one
+
+# A layout has one letter an axis: batch, queries, keys, or 1.
+_PADDING = ("bk", "b11k", "b1k")
+_SQUARE = ("b1qk", "bqk", "qk")
+
+
+@dataclass(frozen=True)
+class Mask:
+    """One mask argument: whose keys it hides, and in what form."""
+
+    name: str
+    side: Side
+    layout: str = "bk"
+    encoding: Encoding = "keep"
+    required: bool = False
+
+    @property
+    def pads(self) -> bool:
+        return "b" in self.layout
+
+    @property
+    def square(self) -> bool:
+        return "q" in self.layout
+
+    def make(self, real: Tensor, queries: int, causal: bool) -> Tensor:
+        """The mask for keys that are `real` (batch, keys) and not padding."""
+        if self.encoding == "lengths":
+            return real.sum(1)
+        visible = real[:, None, :].repeat(1, queries if self.square else 1, 1)
+        visible = visible.tril() if causal and self.square else visible
+        visible = visible if self.pads else visible[0]
+        sizes = {"b": len(real), "1": 1, "q": queries, "k": real.shape[1]}
+        visible = visible.reshape([sizes[axis] for axis in self.layout])
+        if self.encoding == "additive":
+            return torch.zeros_like(visible, dtype=torch.get_default_dtype()).masked_fill(
+                ~visible, -torch.inf
+            )
+        marks = visible if self.encoding.startswith("keep") else ~visible
+        return marks.to(torch.get_default_dtype()) if self.encoding.endswith("float") else marks
+
+    def forms(self, may_be_causal: bool) -> Iterator["Mask"]:
+        """The forms that this argument may take, the likeliest first."""
+        name = self.name.lower()
+        if "mask" not in name and "len" in name:
+            yield replace(self, layout="b", encoding="lengths")
+            return
+        says_padding = "pad" in name or name.endswith("attention_mask")
+        layouts = _SQUARE + _PADDING if may_be_causal and not says_padding else _PADDING + _SQUARE
+        for encoding in ("keep", "keep_float", "additive"):
+            yield from (replace(self, layout=layout, encoding=encoding) for layout in layouts)
+
+    def inverted(self) -> "Mask":
+        return replace(self, encoding="hide" if self.encoding == "keep" else "hide_float")
+
+
+class HiddenScores(TorchFunctionMode):
+    """Counts the masked scores that each operation gives. More padding must give more of them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.counts: list[int] = []
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = seen = func(*args, **kwargs)
+        if func is F.scaled_dot_product_attention:
+            seen = args[3] if len(args) > 3 else kwargs.get("attn_mask")
+            if seen is not None and seen.dtype == torch.bool:
+                self.counts.append(int((~seen).sum()))
+        if isinstance(seen, Tensor) and seen.is_floating_point():
+            self.counts.append(int((seen <= HIDDEN).sum()))
+        return result

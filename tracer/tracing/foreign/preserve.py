@@ -1,0 +1,108 @@
+"""Leave a live module exactly as it was found."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from random import getstate, setstate
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+
+def holdings(module: nn.Module) -> Iterator[tuple[str, nn.Module | Tensor]]:
+    """Every module and tensor that a model holds, with its path, registered or not."""
+    seen: set[int] = set()
+
+    def visit(path: str, value: object) -> Iterator[tuple[str, nn.Module | Tensor]]:
+        if id(value) in seen:
+            return
+        if isinstance(value, nn.Module | Tensor):
+            seen.add(id(value))
+            yield path, value
+        for key, item in _contents(value):
+            if isinstance(item, nn.Module | Tensor | list | tuple | dict):
+                yield from visit(f"{path}.{key}" if path else str(key), item)
+
+    return visit("", module)
+
+
+def _contents(value: object) -> list[tuple[object, object]]:
+    if isinstance(value, nn.Module):
+        plain = {key: item for key, item in vars(value).items() if key not in _BOOKKEEPING}
+        return [
+            *value._parameters.items(),
+            *value._buffers.items(),
+            *value._modules.items(),
+            *plain.items(),
+        ]
+    if isinstance(value, dict):
+        return list(value.items())
+    return list(enumerate(value)) if isinstance(value, list | tuple) else []
+
+
+_BOOKKEEPING = frozenset(vars(nn.Module()))
+
+
+def submodules(module: nn.Module) -> dict[str, nn.Module]:
+    """Like `named_modules`, with those that sit in plain lists and dicts too."""
+    return {path: held for path, held in holdings(module) if isinstance(held, nn.Module)}
+
+
+def tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Parameters, buffers and plain tensor attributes."""
+    return {path: held for path, held in holdings(module) if isinstance(held, Tensor)}
+
+
+@contextmanager
+def random_state_kept() -> Iterator[None]:
+    python, numpy = getstate(), np.random.get_state()
+    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)  # type: ignore[no-untyped-call]
+    try:
+        with torch.random.fork_rng(devices):
+            yield
+    finally:
+        setstate(python)
+        np.random.set_state(numpy)
+
+
+@contextmanager
+def preserved(module: nn.Module) -> Iterator[None]:
+    """Undo what forward passes do: mode, attributes, hooks, buffers and the random state.
+
+    Parameters are not copied, so don't write to them: take a `private_copy` for that.
+    """
+    attributes = [(vars(part), dict(vars(part))) for part in submodules(module).values()]
+    containers = [
+        (value, copy.copy(value))
+        for _, saved in attributes
+        for value in saved.values()
+        if isinstance(value, dict | list | set)
+    ]
+    state = [t for t in tensors(module).values() if not t.requires_grad and not t.is_meta]
+    values = [(t, t.clone()) for t in state if not isinstance(t, nn.Parameter)]
+    try:
+        with random_state_kept():
+            yield
+    finally:
+        for live, saved in (*attributes, *containers):
+            live.clear()
+            live.extend(saved) if isinstance(live, list) else live.update(saved)
+        for tensor, value in values:
+            if tensor.requires_grad:  # a cache that was written to in place
+                tensor.detach_()
+            if not torch.equal(tensor, value):
+                tensor.data = value
+
+
+def private_copy(module: nn.Module) -> nn.Module:
+    """A copy on the CPU that shares no tensor with the original."""
+    memo: dict[int, object] = {}
+    for tensor in tensors(module).values():
+        twin = torch.zeros_like(tensor, device="cpu") if tensor.is_meta else tensor.detach()
+        twin = twin.to("cpu", copy=True)
+        if isinstance(tensor, nn.Parameter):
+            memo[id(tensor)] = nn.Parameter(twin, tensor.requires_grad)
+        else:  # deepcopy refuses a computed tensor, such as attention weights kept for a plot
+            memo[id(tensor)] = twin.requires_grad_(tensor.requires_grad)
+    return copy.deepcopy(module, memo)

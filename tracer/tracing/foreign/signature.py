@@ -1,0 +1,163 @@
+"""Read a model's signature: the calls that it may be asking for, the likeliest first."""
+
+import re
+from collections.abc import Iterator
+from inspect import Parameter
+from itertools import product
+
+from torch import nn
+
+from tracer.errors import InputError
+from tracer.tracing.foreign.calling import Call, Role, is_memory
+from tracer.tracing.foreign.construct import Built, parameters
+from tracer.tracing.foreign.masks import MASK_NAME, Mask, Side
+from tracer.tracing.foreign.preserve import submodules, tensors
+from tracer.tracing.foreign.sizes import SMALL, unlike_any_size
+
+_TARGET = re.compile(r"(tgt|trg|target|dec|decoder|y|out|output)(_?(x|ids|in|inputs?|tokens|seq))*")
+_LABELS = re.compile(r"targets?|labels?|y")
+_TARGET_MASK = re.compile(r"tgt|trg|target|dec|causal|look|subsequent|future|self|slf|^y_")
+_SOURCE_MASK = re.compile(r"src|source|mem|cross|enc|^x_")
+_EXTRAS: dict[str, Role] = {
+    "start_pos": "zero",
+    "offset": "zero",
+    "positions": "positions",
+    "position_ids": "positions",
+    "token_positions": "positions",
+}
+
+
+def cannot_call(built: Built, reason: str) -> InputError:
+    """The refusal that comes with an adapter to fill in."""
+    return InputError(
+        f"can't work out how to call {built.name}: {reason}. Add this to the file, fill in the "
+        "dots, and name Adapter instead:\n\n"
+        "class Adapter(torch.nn.Module):\n"
+        "    def __init__(self, vocab_size, d_model, heads, layers):\n"
+        f"        super().__init__(); self.model = {built.name}(...)\n"
+        "    def forward(self, tokens):  # (batch, length); or (self, src, tgt)\n"
+        "        return self.model(...)  # logits: (batch, length, vocab_size)"
+    )
+
+
+def candidates(built: Built) -> Iterator[Call]:
+    module = built.module
+    methods = _methods(built)
+    wanted = {n: p for m in methods for n, p in parameters(getattr(module, m)).items()}
+    lengths = _lengths(built)
+    for roles in _readings(built, wanted):
+        two_stacks = "target" in roles.values()
+        masks = tuple(
+            Mask(name, _side(name, wanted, two_stacks), required=p.default is p.empty)
+            for name, p in wanted.items()
+            if _is_mask(p)
+        )
+        for vocabs, sequence_first in product(_vocabs(built, roles, methods), (False, True)):
+            yield Call(
+                module, roles, vocabs, lengths, _width(built), masks, methods,
+                sequence_first=sequence_first, pad=built.sizes.get("pad"),
+            )  # fmt: skip
+
+
+def _methods(built: Built) -> tuple[str, ...]:
+    if getattr(built.module.forward, "__func__", None) is not nn.Module.forward:
+        return ("forward",)
+    if hasattr(built.module, "encode") and hasattr(built.module, "decode"):
+        return ("encode", "decode")
+    raise cannot_call(built, "it has no forward method")
+
+
+def _is_mask(parameter: Parameter) -> bool:
+    is_switch = isinstance(parameter.default, int)  # such as has_mask=True, or max_len=50
+    is_other = re.search("head_mask|loss_mask", parameter.name)
+    return bool(MASK_NAME.fullmatch(parameter.name.lower())) and not is_switch and not is_other
+
+
+def _side(name: str, wanted: dict[str, Parameter], two_stacks: bool) -> Side:
+    if not two_stacks or _SOURCE_MASK.search(name):
+        return "source"
+    if _TARGET_MASK.search(name):
+        return "target"
+    # A plain `mask` covers whichever side has no mask in its name.
+    named = [other for other, p in wanted.items() if _is_mask(p) and other != name]
+    if any(_TARGET_MASK.search(other) for other in named):
+        return "source"
+    is_decoder = any(is_memory(other) and "mask" not in other for other in wanted)
+    return "target" if is_decoder or any(map(_SOURCE_MASK.search, named)) else "source"
+
+
+def _readings(built: Built, wanted: dict[str, Parameter]) -> Iterator[dict[str, Role]]:
+    """What the arguments other than masks may be."""
+    plain = [name for name, p in wanted.items() if not _is_mask(p)]
+    required = [name for name in plain if wanted[name].default is Parameter.empty]
+    extras = {name: _EXTRAS[name] for name in required if name in _EXTRAS}
+    if not plain:
+        raise cannot_call(built, "its forward method names no input")
+    first, *rest = (name for name in plain if name not in extras)
+    readings: list[dict[str, Role]] = []
+    if {name[0].lower() for name in plain[:3]} == {"q", "k", "v"}:
+        readings.append(dict.fromkeys(plain[:3], "source"))
+    targets = [name for name in rest if _TARGET.fullmatch(name.lower())]
+    memories = [name for name in rest if is_memory(name) and name not in targets]
+    if memories and (memories[0] in required or not _has_tokens(built)) and not targets:
+        readings.append({first: "target", memories[0]: "source"})
+    others = [name for name in rest if name in required and name not in memories]
+    for second in (targets or others)[:1]:
+        if second in targets or _has_tokens(built):
+            memory: dict[str, Role] = {name: "source" for name in memories if name in required}
+            readings.append({first: "source", second: "target", **memory})
+    labels = [name for name in rest if _LABELS.fullmatch(name)]
+    readings += [{first: "source"}, *({first: "source", name: "labels"} for name in labels[:1])]
+    complete = [r | extras for r in readings if set(required) <= r.keys() | extras.keys()]
+    if not complete:
+        raise cannot_call(built, f"its arguments are {', '.join(required)}")
+    yield from complete
+
+
+def _tables(built: Built) -> list[int]:
+    """The rows of each table that may hold tokens."""
+    return [
+        part.num_embeddings
+        for path, part in submodules(built.module).items()
+        if isinstance(part, nn.Embedding) and not re.search("pos|wpe|type|seg|rel", path.lower())
+    ]
+
+
+def _has_tokens(built: Built) -> bool:
+    return any("vocab" in size for size in built.sizes) or bool(_tables(built))
+
+
+def _vocabs(
+    built: Built, roles: dict[str, Role], methods: tuple[str, ...]
+) -> list[dict[Side, int | None]]:
+    """Tokens or vectors, for each input."""
+    sizes, tables = built.sizes, _tables(built)
+    # Raw parameters state no sizes, but an embedding is the first matrix of nearly any model.
+    matrices = [len(t) for t in tensors(built.module).values() if t.ndim == 2 and t.requires_grad]
+    shared = sizes.get("vocab") or next(iter(tables + matrices), SMALL["vocab"])
+    tokens: dict[Side, int | None] = {"source": sizes.get("src_vocab") or shared}
+    if "target" in roles.values():
+        tokens["target"] = sizes.get("tgt_vocab") or sizes.get("vocab") or [shared, *tables][-1]
+        if methods == ("forward",) and next(iter(roles.values())) == "target":
+            tokens["source"] = None  # a decoder on its own, which is given the encoder's output
+    vectors: dict[Side, int | None] = dict.fromkeys(tokens)
+    return (
+        [tokens]
+        if _has_tokens(built) and tables
+        else [tokens, vectors]
+        if _has_tokens(built)
+        else [vectors, tokens]
+    )
+
+
+def _width(built: Built) -> int:
+    shapes = (t.shape for t in tensors(built.module).values() if t.ndim and t.is_floating_point())
+    return built.sizes.get("d_model") or next(shapes, (SMALL["d_model"],))[-1]
+
+
+def _lengths(built: Built) -> dict[str, int]:
+    lengths = unlike_any_size(built.module, {"batch": 5, "target": 7, "source": 9})
+    limit = built.sizes.get("max_len") or lengths["source"]
+    if lengths["source"] > limit:
+        lengths |= {"source": limit, "target": max(limit - 2, 1)}
+    return lengths
