@@ -3,6 +3,7 @@
 FILE_BYTES = 4 * 2**20
 NOTEBOOK_BYTES = 64 * 2**20  # plots are saved inside it
 NESTING = 20
+YAML_VALUES = 5_000  # keys and values, with aliases written out
 LAYERS = 10_000
 SIZE = 10**9  # any width, length or batch
 STEPS = 10**9

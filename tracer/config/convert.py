@@ -1,0 +1,158 @@
+"""Between a Config and the keys and values of a file."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from msgspec.structs import FieldInfo, fields
+
+from tracer.config.files import Data
+from tracer.config.schema import AXES, Config
+from tracer.config.spellings import SPELLINGS, canonical
+from tracer.config.tables import Table
+from tracer.config.values import options, read_value, whole_number
+from tracer.errors import InputError, quote, suggest
+
+T = TypeVar("T", bound=Table)
+_DEPTHS = ("encoder_layers", "decoder_layers")
+# A Config takes 0 for "work it out". In a file that would hide a mistake.
+_NEVER_ZERO = "vocab src_vocab tgt_vocab d_ff d_k d_v kv_heads heads max_len labels d_expert d_rope"
+_NEVER_ZERO += " d_embed width patch_width patches"
+
+
+def to_config(data: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Config:
+    """Overrides come before defaults, so that a new d_model moves d_k and d_ff with it."""
+    settings = _tidy(data, Config)
+    _resolve_layers(settings)
+    for key, value in (overrides or {}).items():
+        _override(settings, key, value)
+    return _build(Config, settings)
+
+
+def to_data(config: Config) -> Data:
+    """The fewest keys that give this config again."""
+    data = _differences(config)
+    tables = [data, *(value for value in data.values() if isinstance(value, dict))]
+    for table in reversed(tables):
+        for key in list(table):
+            kept = dict(table)
+            del table[key]
+            if not _gives(data, config):
+                table.clear()
+                table.update(kept)
+    return data
+
+
+def to_toml(config: Config) -> str:
+    import tomli_w
+
+    return tomli_w.dumps(to_data(config))
+
+
+def _gives(data: Data, config: Config) -> bool:
+    try:
+        return to_config(data) == config
+    except InputError:
+        return False
+
+
+def _differences(table: Table) -> Data:
+    changed = ((f.name, getattr(table, f.name), f.default) for f in fields(table))
+    return {
+        key: _differences(value) if isinstance(value, Table) else value
+        for key, value, default in changed
+        if value != default or isinstance(value, bool) != isinstance(default, bool)
+    }
+
+
+def _table_type(field: FieldInfo) -> type[Table] | None:
+    hint = options(field.type)[0]
+    return hint if isinstance(hint, type) and issubclass(hint, Table) else None
+
+
+def _tidy(data: Mapping[str, Any], kind: type[Table], prefix: str = "") -> Data:
+    """The same settings under our own names, each read as its type."""
+    known = {field.name: field for field in fields(kind)}
+    settings: Data = {}
+    spelled: dict[str, str] = {}
+    for spelling, raw in data.items():
+        key = canonical(str(spelling))
+        if key not in known and (kind, key) != (Config, "layers"):
+            raise InputError(_unknown(str(spelling), kind, prefix))
+        if key in known and (table := _table_type(known[key])):
+            if not isinstance(raw, Mapping):
+                example = f"{key}.{fields(table)[0].name}"
+                raise InputError(f"{key} is a table; set one of its keys, such as {example}")
+            value = _tidy(raw, table, f"{key}.")
+        else:
+            value = read_value(prefix + spelling, raw, known[key].type if key in known else int)
+        if key in _NEVER_ZERO.split() and whole_number(value) == 0:
+            raise InputError(f"{prefix}{spelling} is 0; it must be at least 1")
+        if settings.setdefault(key, value) != value:
+            raise InputError(f"{spelled[key]} and {spelling} are one key, and disagree; keep one")
+        spelled[key] = spelling
+    return settings
+
+
+def _unknown(spelling: str, kind: type[Table], prefix: str) -> str:
+    key = canonical(spelling)
+    homes = {field.name: field.name for field in fields(Config)}
+    for field in fields(Config):
+        if table := _table_type(field):
+            homes = {inner.name: f"{field.name}.{inner.name}" for inner in fields(table)} | homes
+    start = f"unknown key {quote(prefix + spelling)}"
+    if key in homes and "." not in homes[key]:
+        return f"{start}; {key} belongs at the top, above every [table]"
+    if key in homes:
+        return f"{start}; did you mean {homes[key]}?"
+    own = [field.name for field in fields(kind)]
+    usual = [word for word, name in SPELLINGS.items() if name in own]
+    return start + (suggest(key, own + usual) or suggest(key, homes.values()))
+
+
+def _resolve_layers(settings: Data) -> None:
+    """Decide which stacks a bare `n_layers` is about."""
+    if "layers" not in settings:
+        return
+    layers = settings.pop("layers")
+    if given := [key for key in _DEPTHS if key in settings]:
+        raise InputError(
+            f"a number of layers is given beside {given[0]}, so its stack is unclear; "
+            "use encoder_layers and decoder_layers"
+        )
+    front_end = "image" in settings or "audio" in settings
+    if "src_vocab" in settings or "encoder" in settings or (front_end and "vocab" in settings):
+        settings |= dict.fromkeys(_DEPTHS, layers)
+    elif front_end or settings.get("head") == "masked_lm":
+        settings["encoder_layers"] = layers
+    else:
+        settings["decoder_layers"] = layers
+
+
+def _override(settings: Data, dotted: str, raw: object) -> None:
+    table, _, key = dotted.rpartition(".")
+    if not table and not isinstance(raw, Mapping) and canonical(key) in AXES:
+        table, inner = AXES[canonical(key)]  # an axis's name will do for a key inside a table
+        table = "latent" if inner == "d_rope" and "latent" in settings else table
+        key = inner if table else key
+    ((name, value),) = _tidy({table: {key: raw}} if table else {key: raw}, Config).items()
+    if name == "layers":
+        settings |= {depth: value for depth in _DEPTHS if settings.get(depth)}
+    elif isinstance(value, dict):
+        settings[name] = settings.get(name, {}) | value
+    else:
+        if name == "vocab":
+            settings.pop("src_vocab", None)
+            settings.pop("tgt_vocab", None)
+        elif name in ("src_vocab", "tgt_vocab") and "vocab" in settings:
+            settings["src_vocab"] = settings["tgt_vocab"] = settings.pop("vocab")
+        settings[name] = value
+
+
+def _build(kind: type[T], settings: Data, prefix: str = "") -> T:
+    arguments = dict(settings)
+    for field in fields(kind):
+        if field.required and field.name not in settings:
+            raise InputError(f"{prefix}{field.name} is missing; add it")
+        if field.name in settings and (table := _table_type(field)):
+            arguments[field.name] = _build(table, settings[field.name], f"{field.name}.")
+    return kind(**arguments)

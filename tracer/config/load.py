@@ -1,0 +1,69 @@
+"""From whatever names a model to its Config."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from msgspec import Struct
+
+from tracer.config.convert import to_config, to_data
+from tracer.config.files import Data, read_data
+from tracer.config.presets import preset_file, preset_files
+from tracer.config.schema import Config
+from tracer.errors import InputError, blame
+
+Model = str | os.PathLike[str] | Mapping[str, object] | Config
+
+
+class Loaded(Struct, frozen=True):
+    name: str
+    config: Config
+    notes: tuple[str, ...] = ()  # what a reader of its numbers should know
+
+
+def load_config(model: Model, **overrides: object) -> Config:
+    """A preset's name, a file, a folder, "hf:org/name" or a dict, with keys to override."""
+    return load_model(model, overrides).config
+
+
+def load_model(
+    model: Model, overrides: Mapping[str, object] | None = None, folder: Path = Path()
+) -> Loaded:
+    """Like `load_config`, with a name and notes. A relative path starts from `folder`."""
+    if isinstance(model, Config):
+        return Loaded("model", to_config(to_data(model), overrides) if overrides else model)
+    if isinstance(model, Mapping):
+        return _loaded("model", dict(model), overrides)
+    name = os.fspath(model)
+    path = None if name.startswith("hf:") else _locate(name, folder)
+    with blame(name):
+        if path is None:
+            from tracer.config.huggingface import download_config
+
+            path = download_config(name.removeprefix("hf:"))
+        return _loaded(name, read_data(path), overrides)
+
+
+def _locate(name: str, folder: Path) -> Path:
+    if name.lower() in preset_files():
+        return preset_file(name)
+    path = folder / os.path.expanduser(name)  # noqa: PTH111 (Path's raises for an unknown user)
+    if name and os.path.isdir(path):  # noqa: PTH112 (Path's raises for a name that is too long)
+        if not (path / "config.json").exists():
+            raise InputError(f"{name}: this folder has no config.json")
+        return path / "config.json"
+    if name and os.path.exists(path):  # noqa: PTH110
+        return path
+    if path.suffix.lower() in (".toml", ".json", ".yaml", ".yml") or len(Path(name).parts) > 1:
+        hint = "" if path.suffix else f"; for a Hugging Face model, write hf:{name}"
+        raise InputError(f"{name}: there is no such file{hint}")
+    return preset_file(name)
+
+
+def _loaded(name: str, data: Data, overrides: Mapping[str, object] | None) -> Loaded:
+    notes: tuple[str, ...] = ()
+    if "model_type" in data or "architectures" in data:
+        from tracer.config.huggingface import translate
+
+        data, notes = translate(data)
+    return Loaded(name, to_config(data, overrides), notes)

@@ -1,0 +1,116 @@
+"""The optional tables of a config: everything that the 2017 model doesn't need."""
+
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import force_setattr
+
+Positions = Literal["sinusoidal", "learned", "frozen", "rotary", "alibi", "relative", "none"]
+
+
+class Table(Struct, frozen=True):
+    def fill(self, **defaults: object) -> None:
+        """Give each key that was left out the default that other keys imply."""
+        for key, default in defaults.items():
+            if getattr(self, key) in (None, 0) and getattr(self, key) is not False:
+                force_setattr(self, key, default)
+
+
+class EmbeddingTable(Table, frozen=True, kw_only=True):
+    scale: bool | float = True  # true multiplies by √d_model, as the paper does
+    norm: bool = False
+    token_types: int = 0
+    position_offset: int = 0  # unused rows at the top of a learned position table
+    d_embed: int = 0  # a width of its own, projected to d_model
+    project: Literal["tokens", "sum"] = "tokens"  # before or after the positions are added
+    projection_bias: bool = False
+
+
+class AttentionTable(Table, frozen=True, kw_only=True):
+    scale: float | None = None  # in place of 1/√d_k
+    qk_norm: Literal["none", "head", "each_head", "full"] = "none"
+    qk_norm_bias: bool = True  # where the other norms have one
+    sinks: bool = False
+
+
+class OutputTable(Table, frozen=True, kw_only=True):
+    transform: bool = False  # linear, activation and norm before the vocabulary
+    pooler: Literal["none", "tanh", "relu"] = "none"
+    scale: float = 1.0
+
+
+class RotaryTable(Table, frozen=True, kw_only=True):
+    base: float = 10_000.0
+    d_rope: int = 0  # how much of each head turns; all of it by default
+    interleaved: bool = False  # pair neighbours, not the two halves
+
+
+class RelativeTable(Table, frozen=True, kw_only=True):
+    buckets: int = 32
+    max_distance: int = 128
+
+
+class WindowTable(Table, frozen=True, kw_only=True):
+    size: int  # a position sees this many, itself included
+    pattern: tuple[Literal["window", "full"], ...] = ("window",)  # repeats up the stack
+
+
+class LatentTable(Table, frozen=True, kw_only=True):
+    kv_rank: int
+    d_nope: int  # the part of a query or key that has no position
+    d_rope: int
+    q_rank: int = 0  # without it, queries are projected in one step
+
+
+class ExpertsTable(Table, frozen=True, kw_only=True):
+    count: int
+    top_k: int
+    d_expert: int = 0  # d_ff by default
+    bias: bool | None = None  # ffn_bias by default
+    d_shared: int = 0  # the width of all the experts that every token meets
+    shared_gate: bool = False
+    dense_layers: int = 0  # leading layers without experts
+    pattern: tuple[Literal["experts", "dense"], ...] = ("experts",)  # repeats up the stack
+    router_bias: bool = False
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = True  # the chosen experts' shares add up to 1
+    scale: float = 1.0
+    groups: int = 1  # choose among the best top_groups of this many groups of experts
+    top_groups: int = 1
+
+
+class ImageTable(Table, frozen=True, kw_only=True):
+    height: int
+    patch: int
+    width: int = 0
+    patch_width: int = 0
+    channels: int = 3
+    class_token: bool = True
+    patches: int = 0  # follows from the rest
+
+    def __post_init__(self) -> None:
+        self.fill(width=self.height, patch_width=self.patch)
+        if self.patch > 0 and self.patch_width > 0:
+            self.fill(patches=self.grid)
+
+    @property
+    def grid(self) -> int:
+        return (self.height // self.patch) * (self.width // self.patch_width)
+
+    @property
+    def length(self) -> int:
+        return self.patches + 1 if self.class_token else self.patches
+
+
+class AudioTable(Table, frozen=True, kw_only=True):
+    mels: int
+
+
+class EncoderTable(Table, frozen=True, kw_only=True):
+    """Where an encoder differs from its decoder."""
+
+    heads: int = 0
+    d_k: int = 0  # d_model / heads, if heads is given
+    d_ff: int = 0
+    positions: Literal["sinusoidal", "learned", "frozen", "none"] | None = None
+    max_len: int = 0

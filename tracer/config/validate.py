@@ -1,0 +1,193 @@
+"""What makes a config unusable, each with the key at fault and the cure."""
+
+from collections.abc import Iterator
+from math import isfinite
+from typing import TYPE_CHECKING
+
+from msgspec import NODEFAULT
+from msgspec.structs import fields
+
+from tracer import limits
+from tracer.config.tables import EmbeddingTable, Table
+from tracer.errors import InputError
+
+if TYPE_CHECKING:
+    from tracer.config.schema import Config
+
+ADDED_POSITIONS = ("sinusoidal", "learned", "frozen", "none")
+POSITION_TABLES = ("learned", "frozen")
+
+
+def check_ranges(table: Table, prefix: str = "") -> None:
+    """Each number on its own, before any default is worked out from it."""
+    for field in fields(table):
+        key, value = prefix + field.name, getattr(table, field.name)
+        if isinstance(value, Table):
+            check_ranges(value, f"{key}.")
+        elif isinstance(value, tuple):
+            if not value and key != "attention_bias":
+                raise InputError(f"{key} is an empty list; give it an entry, or leave it out")
+        elif isinstance(value, bool) or not isinstance(value, int | float):
+            continue
+        elif key == "dropout":
+            if not 0 <= value < 1:
+                raise InputError(f"dropout is {value}; it must be at least 0 and below 1")
+        elif isinstance(value, float):
+            if not (isfinite(value) and value > 0):
+                raise InputError(f"{key} is {value}; it must be above 0")
+        else:
+            least = 1 if field.default is NODEFAULT or field.default else 0
+            most = limits.LAYERS if key.endswith("layers") else limits.SIZE
+            if key in ("d_ff", "image.patches"):
+                most **= 2  # their defaults are products of other sizes
+            if value < least:
+                raise InputError(f"{key} is {value}; it can't be below {least}")
+            if value > most:
+                raise InputError(f"{key} is above the limit of {most:,}")
+
+
+def check_combinations(config: "Config") -> None:
+    for rules in (_stacks, _vocabulary, _attention, _positions, _layers, _experts, _head):
+        for fault in rules(config):
+            raise InputError(fault)
+
+
+def _stacks(c: "Config") -> Iterator[str]:
+    if not c.stacks:
+        yield "there are no layers; set encoder_layers, decoder_layers or both"
+    if c.encoder and len(c.stacks) == 1:
+        yield "[encoder] says how an encoder differs from its decoder; with one stack, leave it out"
+    if c.image and c.audio:
+        yield "[image] and [audio] are both front ends for the encoder; keep one"
+    if (c.image or c.audio) and not c.encoder_layers:
+        yield f"[{'image' if c.image else 'audio'}] feeds the encoder; set encoder_layers"
+    if c.image and not c.image.grid:
+        yield f"image.patch {c.image.patch} is larger than the image"
+    if c.image and c.image.patches != c.image.grid:
+        yield f"image.patches is {c.image.grid} for this image and patch; leave it out"
+
+
+def _vocabulary(c: "Config") -> Iterator[str]:
+    reads_source = bool(c.encoder_layers) and not (c.image or c.audio)
+    embedding = c.embedding
+    if c.src_vocab or c.tgt_vocab:
+        if c.vocab:
+            yield "give vocab, or src_vocab and tgt_vocab, but not both"
+        if not (reads_source and c.decoder_layers):
+            yield "src_vocab and tgt_vocab are for a model that reads two texts; use vocab"
+        if not (c.src_vocab and c.tgt_vocab):
+            yield f"{'tgt_vocab' if c.src_vocab else 'src_vocab'} is missing; give both, or vocab"
+        if c.tie in ("all", "embeddings") and c.src_vocab != c.tgt_vocab:
+            yield f'tie "{c.tie}" needs one vocabulary, but src_vocab and tgt_vocab differ'
+    elif reads_source or c.decoder_layers:
+        if not c.vocab:
+            yield "vocab is missing; add it, as in vocab = 50_000"
+    elif c.vocab or embedding.d_embed or embedding.token_types:
+        yield "this model reads no text; leave out vocab, d_embed and token_types"
+    if c.tie == "embeddings" and not (reads_source and c.decoder_layers):
+        yield 'tie "embeddings" needs two token embeddings, and this model has fewer'
+    if c.tie == "all" and c.encoder_layers and not reads_source:
+        yield 'tie "all" needs a token embedding in the encoder; use "output"'
+    plain = EmbeddingTable()
+    projects = embedding.project != plain.project or embedding.projection_bias
+    if projects and not embedding.d_embed:
+        yield "embedding.project and projection_bias need embedding.d_embed"
+
+
+def _attention(c: "Config") -> Iterator[str]:
+    if not c.d_k:
+        yield f"d_model {c.d_model} is not divisible by heads {c.heads}; change one, or set d_k"
+    if c.encoder and c.encoder.heads and not c.encoder.d_k:
+        yield f"d_model {c.d_model} is not divisible by encoder.heads {c.encoder.heads}"
+    if c.heads % c.kv_heads:
+        yield f"heads {c.heads} is not divisible by kv_heads {c.kv_heads}"
+    if not c.attention.qk_norm_bias and c.attention.qk_norm == "none":
+        yield "attention.qk_norm_bias needs attention.qk_norm"
+    if not c.latent:
+        return
+    if c.positions != "rotary":
+        yield '[latent] keeps a rotary part in each key; set positions = "rotary"'
+    if c.d_k != c.latent.d_nope + c.latent.d_rope:
+        yield "with [latent], d_k is d_nope + d_rope; leave d_k out"
+    if c.rotary and c.rotary.d_rope != c.latent.d_rope:
+        yield "rotary.d_rope and latent.d_rope disagree; leave rotary.d_rope out"
+    if c.kv_heads != c.heads:
+        yield "[latent] and kv_heads are two ways to shrink the cache; keep one"
+    if c.attention.qk_norm != "none":
+        yield "[latent] has norms of its own; leave attention.qk_norm out"
+    if c.encoder and c.encoder.d_k:
+        yield "[latent] gives both stacks the same heads; leave out encoder.heads and encoder.d_k"
+
+
+def _positions(c: "Config") -> Iterator[str]:
+    views = [c.for_stack(stack) for stack in c.stacks]
+    for name in ("rotary", "relative"):
+        if getattr(c, name) and c.positions != name:
+            yield f'[{name}] does nothing with positions "{c.positions}"; set positions = "{name}"'
+    if c.encoder and c.encoder.positions and c.positions not in ADDED_POSITIONS:
+        yield f'encoder.positions can\'t be mixed with positions "{c.positions}"'
+    if c.image and (c.encoder.max_len if c.encoder else c.max_len and not c.decoder_layers):
+        yield "the image decides the encoder's length; leave its max_len out"
+    if c.embedding.position_offset and all(v.positions not in POSITION_TABLES for v in views):
+        yield 'embedding.position_offset needs a table of positions: "learned" or "frozen"'
+    for view in views:
+        if view.positions in POSITION_TABLES and not view.max_len:
+            yield f'positions "{view.positions}" needs max_len, the number of rows in the table'
+        if c.rotary and c.rotary.d_rope > view.d_k:
+            yield f"rotary.d_rope {c.rotary.d_rope} is wider than a head, d_k {view.d_k}"
+    if c.rotary and c.rotary.d_rope % 2:
+        yield f"rotary positions turn pairs, but {c.rotary.d_rope} is odd; make d_k or d_rope even"
+    if c.relative and not 4 <= c.relative.buckets < 2 * c.relative.max_distance:
+        yield "relative.buckets must be at least 4, and under twice relative.max_distance"
+
+
+def _layers(c: "Config") -> Iterator[str]:
+    if c.activation.endswith("glu") and not c.gated:
+        yield f'activation "{c.activation}" is gated; leave gated out'
+    if c.parallel != "none" and c.norm_position != "pre":
+        yield 'parallel sublayers read a normalised input; set norm_position = "pre"'
+    if c.parallel != "none" and len(c.stacks) == 2:
+        yield "parallel joins attention and feed-forward, so cross-attention has no place in it"
+    for stack in c.stacks:
+        kinds = c.layer_kinds(stack)
+        for index, owner in enumerate(c.layer_owners(stack)):
+            if kinds[index] != kinds[owner]:
+                yield f"share_layers joins layers {owner} and {index}, which differ in kind"
+
+
+def _experts(c: "Config") -> Iterator[str]:
+    if not (e := c.experts):
+        return
+    if e.top_k > e.count:
+        yield f"experts.top_k {e.top_k} is more than experts.count {e.count}"
+    if e.count % e.groups:
+        yield f"experts.count {e.count} is not divisible by experts.groups {e.groups}"
+    if e.top_groups > e.groups:
+        yield f"experts.top_groups {e.top_groups} is more than experts.groups {e.groups}"
+    if e.top_k > e.top_groups * e.count // e.groups:
+        yield f"experts.top_groups {e.top_groups} hold fewer experts than top_k {e.top_k}"
+    if e.shared_gate and not e.d_shared:
+        yield "experts.shared_gate needs a shared expert; set experts.d_shared"
+    if not any(kind.experts for stack in c.stacks for kind in c.layer_kinds(stack)):
+        yield "experts.dense_layers and pattern leave no layer with experts; leave [experts] out"
+
+
+def _head(c: "Config") -> Iterator[str]:
+    predicts_words = c.head in ("lm", "masked_lm")
+    classifies = c.head in ("sequence", "token")
+    if predicts_words and not (c.vocab or c.tgt_vocab):
+        yield 'this model has no words to predict; set head = "sequence", "token" or "none"'
+    if c.head == "masked_lm" and c.decoder_layers:
+        yield 'head "masked_lm" fills gaps from both sides, which a decoder can\'t see; use "lm"'
+    if classifies and not c.labels:
+        yield f'head "{c.head}" needs labels, the number of classes'
+    if c.labels and not classifies:
+        yield f'labels does nothing with head "{c.head}"; set head = "sequence" or "token"'
+    if c.tie in ("output", "all") and not predicts_words:
+        yield f'tie "{c.tie}" needs an output matrix over words, and head "{c.head}" has none'
+    if c.output.transform and not predicts_words:
+        yield f'output.transform does nothing with head "{c.head}"'
+    if c.output.pooler != "none" and c.head not in ("sequence", "none"):
+        yield f'output.pooler does nothing with head "{c.head}"'
+    if c.head == "none" and (c.head_bias or c.output.scale != 1):
+        yield 'head_bias and output.scale do nothing with head "none"'
