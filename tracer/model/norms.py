@@ -1,0 +1,54 @@
+"""Norms: each position's vector is rescaled on its own, so the shape never changes."""
+
+import torch
+from torch import Tensor, nn
+
+from tracer.config.schema import Config
+
+
+def make_norm(config: Config, width: int, shift: bool = True) -> nn.LayerNorm | nn.RMSNorm:
+    learns = config.norm_weights != "none"
+    if config.norm == "rms":
+        return nn.RMSNorm(width, config.norm_eps, learns)
+    return nn.LayerNorm(width, config.norm_eps, learns, shift and config.norm_weights == "all")
+
+
+class EachHeadNorm(nn.Module):
+    """A norm for each head's slice of the last axis, with weights of its own."""
+
+    def __init__(self, config: Config, heads: int, shift: bool) -> None:
+        super().__init__()
+        self.normalized_shape = (heads, config.d_k)
+        template = make_norm(config, heads * config.d_k, shift)
+        for name in ("weight", "bias"):
+            flat = getattr(template, name, None)
+            stacked = None if flat is None else nn.Parameter(flat.detach().view(heads, -1))
+            self.register_parameter(name, stacked)
+        self.normalize = torch.rms_norm if config.norm == "rms" else torch.layer_norm
+        self.eps = config.norm_eps
+
+    weight: nn.Parameter | None
+    bias: nn.Parameter | None
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.normalize(x, x.shape[-1:], eps=self.eps)
+        x = x if self.weight is None else x * self.weight
+        return x if self.bias is None else x + self.bias
+
+
+class QKNorm(nn.Module):
+    """Normalise queries or keys: over all heads at once, or over each head's d_k."""
+
+    def __init__(self, config: Config, heads: int) -> None:
+        super().__init__()
+        style, shift = config.attention.qk_norm, config.attention.qk_norm_bias
+        self.groups = 1 if style == "full" else heads
+        self.norm = (
+            EachHeadNorm(config, heads, shift)
+            if style == "each_head"
+            else make_norm(config, heads * config.d_k if style == "full" else config.d_k, shift)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        normalized: Tensor = self.norm(x.unflatten(-1, (self.groups, -1)))
+        return normalized.flatten(-2)

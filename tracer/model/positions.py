@@ -1,0 +1,125 @@
+"""How the model learns about order: attention on its own sees an unordered set.
+
+Absolute positions are added to the embedding once. Relative ones act inside every self-attention.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from tracer.config.schema import Config
+from tracer.config.tables import RelativeTable, RotaryTable
+from tracer.model.checks import Part, checked, step
+
+
+def angles(positions: Tensor, width: int, base: float) -> Float[Tensor, "len pairs"]:
+    """Each pair of features turns at its own speed, like the hands of a clock."""
+    speeds = 1 / base ** (torch.arange(0, width, 2, device=positions.device).float() / width)
+    return positions[:, None] * speeds
+
+
+def sinusoids(positions: Tensor, width: int) -> Float[Tensor, "len width"]:
+    turned = angles(positions, width, base=10_000)
+    return torch.stack([turned.sin(), turned.cos()], dim=-1).flatten(1)[:, :width]
+
+
+def distances(q_len: int, k_len: int, device: torch.device) -> Tensor:
+    """How far each key lies behind each query. The last query and the last key are one token."""
+    keys = torch.arange(k_len, device=device)
+    return keys[k_len - q_len :, None] - keys
+
+
+@dataclass(frozen=True)
+class RelativePositions:
+    """What a stack works out once for all its layers. Left empty, it changes nothing."""
+
+    cos: Tensor | None = None
+    sin: Tensor | None = None
+    interleaved: bool = False
+    bias: Tensor | None = None
+
+    def rotate(self, x: Tensor) -> Tensor:
+        """Turn each pair of features by its position's angle, so q·k depends on the distance."""
+        if self.cos is None or self.sin is None:
+            return x
+        pairs = self.cos.shape[-1]
+        turning, still = x[..., : 2 * pairs], x[..., 2 * pairs :]
+        a, b = (turning[..., ::2], turning[..., 1::2]) if self.interleaved else turning.chunk(2, -1)
+        # Queries and keys come out in the same order, so their product doesn't notice which.
+        return torch.cat([a * self.cos - b * self.sin, b * self.cos + a * self.sin, still], dim=-1)
+
+    def add_bias(self, scores: Tensor) -> Tensor:
+        return scores if self.bias is None else scores + self.bias[..., -scores.shape[-1] :]
+
+
+class Rotary(nn.Module):
+    def __init__(self, table: RotaryTable) -> None:
+        super().__init__()
+        self.table = table
+
+    def forward(self, x: Tensor, start: int) -> RelativePositions:
+        positions = torch.arange(start, start + x.shape[1], device=x.device)
+        turned = angles(positions, self.table.d_rope, self.table.base)
+        return RelativePositions(turned.cos().to(x), turned.sin().to(x), self.table.interleaved)
+
+
+class PositionBias(Part):
+    """A number for each head and distance, added to the scores."""
+
+    kind = "embedding"
+
+    @checked
+    def forward(self, x: Float[Tensor, "batch q_len d_model"], start: int) -> RelativePositions:
+        distance = distances(x.shape[1], start + x.shape[1], x.device)
+        bias = step("bias", self.by_distance(distance).to(x), "heads q_len k_len")
+        return RelativePositions(bias=bias)
+
+    def by_distance(self, distance: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class Alibi(PositionBias):
+    """A fixed penalty that grows with distance, faster in some heads than in others."""
+
+    def by_distance(self, distance: Tensor) -> Tensor:
+        heads = self.sizes["heads"]
+        even = 2 ** int(math.log2(heads))  # heads past a power of two take the slopes in between
+        rungs = [*range(2, 2 * even + 1, 2), *range(1, 2 * (heads - even), 2)]
+        slopes = torch.tensor([2 ** (-4 * rung / even) for rung in rungs], device=distance.device)
+        return -slopes[:, None, None] * distance.abs()
+
+
+class BucketBias(PositionBias):
+    """A learned bias. Near distances have a bucket each; far ones share ever wider buckets."""
+
+    def __init__(self, table: RelativeTable, causal: bool, **sizes: int) -> None:
+        super().__init__(**sizes)
+        self.max_distance, self.causal = table.max_distance, causal
+        self.buckets = nn.Embedding(table.buckets, sizes["heads"])
+
+    def by_distance(self, distance: Tensor) -> Tensor:
+        count = self.buckets.num_embeddings
+        if self.causal:
+            bucket = self.bucket(distance.clamp(min=0), count)
+        else:  # half the buckets look back, and half look ahead
+            bucket = self.bucket(distance.abs(), count // 2) + (distance < 0) * (count // 2)
+        bias: Tensor = self.buckets(bucket)
+        return bias.permute(2, 0, 1)
+
+    def bucket(self, distance: Tensor, count: int) -> Tensor:
+        near = count // 2
+        spread = (distance.clamp(min=near) / near).log() / math.log(self.max_distance / near)
+        far = (near + (spread * (count - near)).long()).clamp(max=count - 1)
+        return torch.where(distance < near, distance, far)
+
+
+def make_relative_positions(config: Config, causal: bool) -> nn.Module | None:
+    sizes = {"d_model": config.d_model, "heads": config.heads}
+    if config.rotary:
+        return Rotary(config.rotary)
+    if config.relative:
+        return BucketBias(config.relative, causal, **sizes)
+    return Alibi(**sizes) if config.positions == "alibi" else None
