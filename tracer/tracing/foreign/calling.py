@@ -144,19 +144,18 @@ class Call:
 
     def _batch_first(self, tensor: Tensor, batch: int, length: int) -> Tensor | None:
         if tensor.ndim == 2 and len(tensor) == batch * length:  # flattened for cross-entropy
-            tensor = tensor.unflatten(
-                0, (length, batch) if self.sequence_first else (batch, length)
-            )
+            rows = (length, batch) if self.sequence_first else (batch, length)
+            tensor = tensor.reshape(*rows, -1)
         if tensor.ndim < 3:
             return tensor.reshape(batch, -1) if len(tensor) == batch else None
         if tensor.ndim > 3:
             return None
         orders = [(0, 1, 2), (1, 0, 2), (0, 2, 1)]
         for order in [orders[1], *orders] if self.sequence_first else orders:
-            rows, positions, _ = (tensor.shape[axis] for axis in order)
-            if rows == batch and positions in (length, length - 1):  # some shift the target
+            examples, positions, _ = (tensor.shape[axis] for axis in order)
+            if examples == batch and positions in (length, length - 1):  # some shift the target
                 return tensor.permute(order)
-            if rows == batch and positions == 1:
+            if examples == batch and positions == 1:
                 return tensor.permute(order)[:, 0]
         return None
 

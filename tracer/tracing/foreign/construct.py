@@ -18,6 +18,8 @@ from tracer.tracing.foreign.sizes import read_sizes, size_name, small_values, us
 
 _CONFIG_ARGUMENT = re.compile(r"(.*_)?(config|cfg|conf|args|params|hparams|hp|opts?|settings)")
 _CONFIG_CLASS = re.compile(r".*(Config|Configuration|Cfg|Args|Params|Settings)")
+_WIDTHS = {"d_model", "heads", "kv_heads", "d_k", "d_v", "d_ff"}
+_MODEST_D_MODEL = 1024
 _DERIVED = {"d_k", "d_v", "d_ff", "kv_heads", "pad"}  # the model works these out if left as None
 
 
@@ -41,9 +43,13 @@ class Function(nn.Module):
 
 
 def build(
-    target: object, args: Mapping[str, object] | None = None, *, small: bool = True, seed: int = 0
+    target: object,
+    args: Mapping[str, object] | None = None,
+    *,
+    own_widths: bool = False,
+    seed: int = 0,
 ) -> Built:
-    """Build a class or call a builder. With `small` off, every default is left as it is."""
+    """Build a class or call a builder. `own_widths` keeps its default widths and heads, if modest."""
     if isinstance(target, nn.Module):
         if args:
             raise InputError("--arg can't change a model that is already built: name its class")
@@ -53,7 +59,7 @@ def build(
         raise InputError(f"{quote(target)} is not a model: name a class, a builder or an nn.Module")
     if _takes_tensors(target):
         return Built(Function(target), name, {}, {})
-    filler = _Filler(dict(args or {}), small)
+    filler = _Filler(dict(args or {}), own_widths)
     with contained(), random_state_kept():
         torch.default_generator.manual_seed(seed)
         try:
@@ -92,7 +98,7 @@ class _Filler:
     """Fills a constructor's arguments and its config's, and remembers what it gave them."""
 
     args: dict[str, object]
-    small: bool
+    own_widths: bool
     filled: dict[str, object] = field(default_factory=dict)
     sizes: dict[str, int] = field(default_factory=dict)
     used: set[str] = field(default_factory=set)
@@ -113,12 +119,10 @@ class _Filler:
         self.offered |= defaults.keys()
         meanings = {name: size_name(name, defaults) for name in defaults}
         given = {meanings.get(key) or size_name(key) or key: v for key, v in self.args.items()}
-        kept = {
-            size: defaults[name]
-            for name, size in meanings.items()
-            if size and not self.small and type(defaults[name]) is int
-        }
-        small = small_values(kept | given)
+        own = {size: defaults[name] for name, size in meanings.items() if size in _WIDTHS}
+        widths = {size: value for size, value in own.items() if size and type(value) is int}
+        keep = self.own_widths and widths.get("d_model", 0) <= _MODEST_D_MODEL
+        small = small_values(widths | given if keep else given)
         values = {}
         for name, default in defaults.items():
             size = meanings[name]
@@ -143,7 +147,7 @@ class _Filler:
             return Parameter.empty if usual is None else usual
         if name == "device":
             return "cpu"
-        if size and self.small and _replaceable(size, default):
+        if size and _replaceable(size, default):
             return small[size]
         return Parameter.empty
 
@@ -158,7 +162,7 @@ class _Filler:
             return _AnyConfig(self) if parameter.default is Parameter.empty else None
         if parameters(kind):
             return self.call(kind)
-        config = kind()  # its settings are class attributes, or are set by a bare __init__
+        config: object = kind()  # its settings are class attributes, or are set by a bare __init__
         defaults = {name: getattr(config, name) for name in dir(config) if name[0] != "_"}
         for name, value in self.fill(defaults).items():
             setattr(config, name, value)

@@ -107,7 +107,9 @@ def _readings(built: Built, wanted: dict[str, Parameter]) -> Iterator[dict[str, 
             memory: dict[str, Role] = {name: "source" for name in memories if name in required}
             readings.append({first: "source", second: "target", **memory})
     labels = [name for name in rest if _LABELS.fullmatch(name)]
-    readings += [{first: "source"}, *({first: "source", name: "labels"} for name in labels[:1])]
+    readings.append({first: "source"})
+    if labels:
+        readings.append({first: "source", labels[0]: "labels"})
     complete = [r | extras for r in readings if set(required) <= r.keys() | extras.keys()]
     if not complete:
         raise cannot_call(built, f"its arguments are {', '.join(required)}")

@@ -1,0 +1,169 @@
+"""Probes that change the input and watch what else changes."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from tracer.coursework.probes.anatomy import Attention
+from tracer.coursework.probes.graph import Op
+from tracer.coursework.probes.subject import Run, Subject, gap, side_of
+from tracer.coursework.probes.verdicts import Bug, CannotCheck, DoesNotApply
+from tracer.tracing.foreign.calling import Inputs
+
+_ALL = slice(None)
+
+Shielded = Callable[[Op, Tensor], Tensor]
+"""The part of an op's (batch, length, width) value that ought to be the same in two runs."""
+
+
+def _culprit(one: Run, other: Run, shielded: Shielded) -> Op | None:
+    """The first operation at which two runs part ways where they shouldn't."""
+    for op, twin in zip(one.ops, other.ops, strict=False):
+        values = one.by_position(op), other.by_position(twin)
+        if op.name == twin.name and values[0] is not None and values[1] is not None:
+            before, after = shielded(op, values[0]), shielded(op, values[1])
+            if before.shape == after.shape and before.numel() and gap(before, after):
+                inside = (
+                    a for a in one.anatomy.attentions if a.core.index <= op.index <= a.output.index
+                )
+                return next((attention.core for attention in inside), op)
+    return None
+
+
+def future_leak(subject: Subject) -> str:
+    call = subject.call
+    if call.causal is False or (call.causal is None and not subject.anatomy.attentions):
+        raise DoesNotApply("it is not a decoder")
+    if call.causal is None and any(mask.square for mask in call.masks):
+        subject = subject.told_to_be_causal()
+    try:
+        _change_later_tokens(subject, subject.training)
+    except Bug:
+        if subject.call.causal:
+            raise
+        refusal = CannotCheck if subject.reads_tokens else DoesNotApply
+        raise refusal(
+            "positions see later ones, and nothing says that they shouldn't; if this is a "
+            "decoder, give its class the attribute `causal = True`"
+        ) from None
+    # A decoder that keeps a state is fed one token at a time outside training, and needs no mask.
+    if subject.training and not any(hasattr(p, "init_state") for p in subject.parts.values()):
+        _change_later_tokens(subject, training=False)
+    _decode_prefix(subject)
+    return "no position depends on a later one"
+
+
+def _change_later_tokens(subject: Subject, training: bool) -> None:
+    side = subject.call.last
+    before = subject.states(subject.inputs, training)
+    length = before.shape[1]
+    for cut in (length - 1, length // 2, 1) if training == subject.training else (length // 2,):
+        inputs = subject.changed(side, _ALL, slice(cut, None))
+        if moved := gap(before[:, :cut], subject.states(inputs, training)[:, :cut]):
+            runs = (subject.record(i, training=training) for i in (subject.inputs, inputs))
+            mode = "" if training == subject.training else "in eval mode, "
+            raise Bug(
+                f"{mode}changing the input from position {cut} on moved earlier outputs by {moved:.2g}",
+                _culprit(*runs, lambda op, value: value[:, : cut if side_of(op) == side else 0]),  # noqa: B023
+            )
+
+
+def _decode_prefix(subject: Subject) -> None:
+    side, whole = subject.call.last, subject.states(subject.inputs)
+    inputs = subject.edited(side, lambda tokens: tokens[:, :3])
+    if subject.repeatable and subject.resizable:
+        prefix = subject.states(inputs)
+        if moved := gap(whole[:, : prefix.shape[1]], prefix):
+            raise Bug(
+                f"the first 3 outputs differ by {moved:.2g} when the later tokens are left off",
+                _culprit(subject.base, subject.record(inputs), lambda _, value: value[:, :2]),
+            )
+
+
+def batch_mixing(subject: Subject) -> str:
+    row = slice(1, 2)
+    usual, fresh = subject.inputs, subject.call.sample(seed=1)
+    for side in subject.call.vocabs:
+        fresh.of(side)[row] = usual.of(side)[row]
+    logits = subject.base.logits[row]
+    if moved := gap(logits, subject.logits(fresh)[row]):
+        raise Bug(
+            f"changing the other examples moved one example's output by {moved:.2g}",
+            _culprit(subject.base, subject.record(fresh), lambda _, value: value[row]),
+        )
+    alone = Inputs(*(usual.of(side)[row] for side in subject.call.vocabs))
+    if subject.repeatable and subject.resizable and (moved := gap(logits, subject.logits(alone))):
+        raise Bug(
+            f"an example's output differs by {moved:.2g} when it runs alone",
+            _culprit(subject.base, subject.record(alone), lambda _, v: v[row] if len(v) > 1 else v),
+        )
+    return "each example's output depends on that example alone"
+
+
+def padding_leak(subject: Subject) -> str:
+    call = subject.call
+    has_mask = any(mask.side == "source" and mask.pads for mask in call.masks)
+    pad = subject.pad
+    if not has_mask and pad is None:
+        raise DoesNotApply("it takes no padding mask and has no padding id")
+    is_decoder = call.causal and not call.two_stacks
+    if is_decoder and not has_mask:
+        raise DoesNotApply("in a decoder, the causal mask hides the padding at the end")
+    length = subject.inputs.source.shape[1]
+    kept = length - 3
+    real = torch.ones(subject.inputs.source.shape[:2], dtype=torch.bool)
+    # In a decoder only later tokens could see the padding, so it goes in the middle.
+    in_middle = is_decoder and all(mask.encoding != "lengths" for mask in call.masks)
+    hidden = slice(1, 3) if in_middle else slice(kept, None)
+    real[1:, hidden] = False
+    if pad is None or in_middle:
+        one = replace(subject.inputs, real=real)
+        other = replace(subject.changed("source", slice(1, None), hidden), real=real)
+        seen = "changing what lies under the padding mask"
+    elif subject.repeatable and subject.resizable:
+        one = replace(subject.edited("source", lambda t: t.masked_fill(~real, pad)), real=real)
+        other = subject.edited("source", lambda tokens: tokens[:, :kept])
+        seen = "padding the source with 3 more tokens"
+    else:
+        raise CannotCheck("runs of different lengths can't be compared in this model")
+    _compare_padded(subject, one, other, slice(3, None) if in_middle else slice(kept), seen)
+    return "padding changes no real position's output"
+
+
+def _compare_padded(subject: Subject, one: Inputs, other: Inputs, real: slice, seen: str) -> None:
+    logits = [subject.logits(inputs)[1:] for inputs in (one, other)]
+    if logits[0].ndim == 3 and not subject.call.two_stacks:
+        logits = [tensor[:, real] for tensor in logits]
+    if moved := gap(*logits):
+        raise Bug(
+            f"{seen} moved the output by {moved:.2g}",
+            _culprit(
+                subject.record(one),
+                subject.record(other),
+                lambda op, value: value[1:, real if side_of(op) == "source" else _ALL],
+            ),
+        )
+
+
+def source_ignored(subject: Subject) -> str:
+    if not subject.call.two_stacks:
+        raise DoesNotApply("it has one input")
+    if not gap(subject.base.logits, subject.logits(subject.changed("source", _ALL))):
+        decoding: list[Attention] = subject.anatomy.attentions
+        # The second attention of a decoder layer is the one that should read the source.
+        at = decoding[1].core if len(decoding) > 1 else None
+        raise Bug("changing the whole source changed nothing in the output", at)
+    return "the output depends on the source"
+
+
+def dropout_in_eval(subject: Subject) -> str:
+    one, other = (
+        subject.logits(subject.inputs, training=False, dropout=True, seed=s) for s in (0, 1)
+    )
+    if moved := gap(one, other):
+        dropouts = subject.record(subject.inputs, training=False, dropout=True).recorder.dropouts
+        seen = f"after `eval()`, two runs on the same input differ by {moved:.2g}"
+        raise Bug(seen, next(iter(dropouts), None))
+    return "in eval mode, the same input gives the same output"

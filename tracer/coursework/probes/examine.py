@@ -1,0 +1,155 @@
+"""Build the model, run every probe on it, and put the cause ahead of its symptoms."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import cache, partial
+
+import torch
+from msgspec.structs import replace as replace_result
+
+from tracer import limits
+from tracer.coursework.probes import attention, behaviour, native, order, parameters, wiring
+from tracer.coursework.probes.catalogue import PROBES
+from tracer.coursework.probes.subject import Subject
+from tracer.coursework.probes.verdicts import Bug, CannotCheck, DoesNotApply
+from tracer.coursework.report import Report, Result
+from tracer.errors import InputError
+from tracer.tracing.foreign.calling import Call
+from tracer.tracing.foreign.construct import Built, build, spell_call
+from tracer.tracing.foreign.discover import find_call
+from tracer.tracing.foreign.failure import FAILURES, Crash, contained, describe, is_out_of_memory
+from tracer.tracing.foreign.load import load
+from tracer.tracing.foreign.preserve import private_copy, random_state_kept
+
+_PROBES: tuple[Callable[[Subject], str], ...] = (
+    parameters.unregistered_parameters,
+    parameters.unused_parameters,
+    wiring.shared_layers,
+    wiring.missing_residual,
+    wiring.missing_norm,
+    wiring.missing_activation,
+    attention.softmax_axis,
+    attention.head_mixing,
+    attention.score_scale,
+    attention.softmaxed_logits,
+    order.no_positions,
+    order.causal_encoder,
+    behaviour.batch_mixing,
+    behaviour.source_ignored,
+    behaviour.future_leak,
+    behaviour.padding_leak,
+    behaviour.dropout_in_eval,
+)
+
+
+def examine(target: object, args: Mapping[str, object], against: str | None) -> Report:
+    with random_state_kept(), contained(), torch.inference_mode(False), torch.enable_grad():
+        found = load(target)
+        subject = (
+            str(target) if found is not target else getattr(found, "__name__", type(found).__name__)
+        )
+        try:
+            built, call, twin = _prepare(found, args)
+        except Crash as crash:
+            results, notes = _after_crash(crash), []
+        else:
+            results, notes = _probe(built, call, twin), list(_notes(built, call))
+    return Report(subject, _cause_first(results), tuple(notes))
+
+
+def _prepare(found: object, args: Mapping[str, object]) -> tuple[Built, Call, Built | None]:
+    """Our small sizes may clash with one that we didn't recognise: then the crash would be ours."""
+    try:
+        return _build(found, args, own_widths=False)
+    except Crash as crash:
+        if isinstance(found, torch.nn.Module) or is_out_of_memory(crash.error):
+            raise
+        try:
+            return _build(found, args, own_widths=True)
+        except InputError:
+            raise crash from None
+
+
+def _build(
+    found: object, args: Mapping[str, object], own_widths: bool
+) -> tuple[Built, Call, Built | None]:
+    built = build(found, args, own_widths=own_widths)
+    count = sum(weight.numel() for weight in built.module.parameters())
+    if count > limits.PROBED_PARAMS:
+        raise InputError(
+            f"{built.name} has {count:,} parameters, and the limit for a check is "
+            f"{limits.PROBED_PARAMS:,}: name its class, or build it smaller"
+        )
+    # A builder may hand out one instance every time, and that is the user's too.
+    twin = None if built.live else build(found, args, own_widths=own_widths, seed=1)
+    if not twin or twin.module is built.module:
+        built, twin = replace(built, module=_copy(built)), None
+    return built, find_call(built), twin
+
+
+def _copy(built: Built) -> torch.nn.Module:
+    try:
+        return private_copy(built.module)
+    except FAILURES as error:
+        raise InputError(f"can't copy {built.name} ({describe(error)}): name its class") from None
+
+
+def _probe(built: Built, call: Call, twin: Built | None) -> list[Result]:
+    results = [
+        _verdict(probe.__name__, partial(probe, call))
+        for probe in (native.crash, native.not_finite)
+    ]
+    subject = cache(lambda: Subject(built, call, twin, resizable=results[0].status == "pass"))
+    return results + [_verdict(p.__name__, lambda: p(subject())) for p in _PROBES]  # noqa: B023
+
+
+def _after_crash(crash: Crash) -> list[Result]:
+    if is_out_of_memory(crash.error):
+        raise MemoryError from None
+    names = [probe.__name__ for probe in (*_PROBES, native.not_finite)]
+    unchecked = [Result(name, "not_checked", "the model doesn't run") for name in names]
+    return [_failure("crash", crash.seen, crash.location), *unchecked]
+
+
+def _verdict(name: str, probe: Callable[[], str]) -> Result:
+    try:
+        return Result(name, "pass", probe())
+    except Bug as bug:
+        return _failure(name, str(bug), bug.location)
+    except CannotCheck as reason:
+        return Result(
+            name, "not_checked", str(reason), points=0 if isinstance(reason, DoesNotApply) else 1
+        )
+    except FAILURES as error:
+        if is_out_of_memory(getattr(error, "error", error)):
+            raise MemoryError from None
+        if isinstance(error, Crash):
+            return _failure(name, error.seen, error.location)
+        return Result(name, "not_checked", f"the probe could not run: {describe(error)}")
+
+
+def _failure(name: str, seen: str, location: str | None) -> Result:
+    details = (f"Why it matters: {PROBES[name].matters}", f"Usual cure: {PROBES[name].cure}")
+    return Result(name, "fail", seen, kind=name, location=location, details=details)
+
+
+def _cause_first(results: list[Result]) -> tuple[Result, ...]:
+    """Each cause, then the failures that it explains; then the rest, in the catalogue's order."""
+    remaining = sorted(results, key=lambda r: (r.status != "fail", list(PROBES).index(r.name)))
+    ordered = []
+    while remaining:
+        cause = remaining.pop(0)
+        explained = PROBES[cause.name].explains if cause.status == "fail" else ()
+        symptoms = [r for r in remaining if r.status == "fail" and r.name in explained]
+        remaining = [r for r in remaining if r not in symptoms]
+        follows = (f"This may follow from {cause.name}: fix that first.",)
+        ordered += [cause, *(replace_result(r, details=follows + r.details) for r in symptoms)]
+    return tuple(ordered)
+
+
+def _notes(built: Built, call: Call) -> Iterator[str]:
+    if built.arguments:
+        yield f"Built as {spell_call(built.name, built.arguments)}."
+    if call.sequence_first:
+        yield "It reads its input as (length, batch), so it was called that way."
+    yield "Probed on a copy, in float64, with the weights drawn afresh."

@@ -1,0 +1,63 @@
+"""Probes that run the model as its author would: own weights, own dtype, nothing intercepted."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from tracer.coursework.probes.verdicts import Bug
+from tracer.tracing.foreign.calling import Call, Inputs
+from tracer.tracing.foreign.discover import ForwardCrash
+from tracer.tracing.foreign.failure import FAILURES, Crash
+from tracer.tracing.foreign.preserve import preserved
+
+
+def crash(call: Call) -> str:
+    with preserved(call.module):
+        call.module.train()
+        _train(call)
+        call.module.eval()
+        for variant, inputs in _other_sizes(call):
+            with torch.no_grad():
+                _forward(variant, inputs)
+    return "it runs forward and backward, and at other batch sizes and lengths"
+
+
+def _forward(call: Call, inputs: Inputs) -> torch.Tensor:
+    try:
+        return call(inputs)
+    except FAILURES as error:
+        raise ForwardCrash(call, inputs, error) from None
+
+
+def _train(call: Call) -> None:
+    logits = _forward(call, call.sample())
+    weights = [weight for weight in call.module.parameters() if weight.requires_grad]
+    try:
+        if weights and logits.requires_grad:
+            torch.autograd.grad(logits.sum(), weights, retain_graph=True, allow_unused=True)
+    except RuntimeError as error:
+        raise Crash("the backward pass", error) from None
+
+
+def _other_sizes(call: Call) -> Iterator[tuple[Call, Inputs]]:
+    yield call, call.sample(batch=1)
+    yield call, call.sample(source_len=3, target_len=call.lengths["source"])
+    names = [name for name, role in call.roles.items() if role == "source"]
+    if len(names) == 3:  # attention(query, key, value) is for cross-attention too
+        query = next(name for name in names if name[0] in "qQ")
+        vocabs = {**call.vocabs, "target": None}
+        cross = replace(call, roles={**call.roles, query: "target"}, vocabs=vocabs, causal=False)  # type: ignore[arg-type]
+        yield cross, cross.sample()
+
+
+def not_finite(call: Call) -> str:
+    with preserved(call.module), torch.no_grad():
+        call.module.eval()
+        logits = call(call.sample())
+    # A token that must never be produced may have a logit of -inf, but not all of them may.
+    if broken := int((~logits.amax(-1).isfinite()).sum()):
+        raise Bug(
+            f"{broken} of {logits[..., 0].numel()} outputs are NaN or infinite, with no padding in the input"
+        )
+    return "the output is finite"

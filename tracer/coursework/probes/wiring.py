@@ -1,0 +1,145 @@
+"""Probes of how the sublayers are joined: residuals, norms, activations, and shared weights."""
+
+import re
+
+from tracer.coursework.probes.anatomy import Sublayer, widens
+from tracer.coursework.probes.graph import ModuleCall, Op, downstream, flow, readers, upstream
+from tracer.coursework.probes.subject import Subject
+from tracer.coursework.probes.verdicts import Bug, CannotCheck, DoesNotApply
+from tracer.tracing.foreign.sizes import settings
+
+# An operation that isn't listed is taken for an activation, so an unknown one raises no alarm.
+_LINEAR = re.compile(
+    r"add|r?sub|mul|div|neg|(feature_)?dropout\w*|view(_as)?|reshape|(un)?flatten|transpose|permute"
+    r"|contiguous|clone|to|type(_as)?|float|double|(un)?squeeze|chunk|split\w*|unbind|getitem"
+)
+_SHARES = re.compile(r"albert|universal|shar\w*_(layer|block)|(layer|block)s?_shar|hidden_groups")
+
+
+def _layers(subject: Subject) -> list[Sublayer]:
+    """The sublayers, if this is a model or a layer: a lone part needs no residual or norm."""
+    sublayers = subject.anatomy.sublayers
+    is_layer = len({sublayer.kind for sublayer in sublayers}) > 1
+    if not subject.reads_tokens and not is_layer:
+        raise DoesNotApply("it is a single part, not a layer")
+    if not sublayers:
+        raise CannotCheck("found no attention and no feed-forward")
+    return sublayers
+
+
+def missing_residual(subject: Subject) -> str:
+    sublayers = _layers(subject)
+    for sublayer in sublayers:
+        if not sublayer.total:
+            seen = f"the input of this {sublayer.kind} is never added to its output"
+            raise Bug(seen, _call_site(sublayer))
+        if _skips_from_norm(subject, sublayer):
+            seen = f"the residual around this {sublayer.kind} is taken after its norm, not before"
+            raise Bug(seen, sublayer.total)
+    return "every sublayer's input is added to its output"
+
+
+def _call_site(sublayer: Sublayer) -> Op | ModuleCall:
+    """The line of the layer that calls the sublayer: the sum belongs there."""
+    calls = _common(sublayer.first, sublayer.output)
+    layers = [_common(other, sublayer.output) for other in readers(flow(sublayer.output))]
+    return calls[-1] if calls and calls not in layers[:1] and calls[-1].path else sublayer.output
+
+
+def _common(one: Op, other: Op) -> tuple[ModuleCall, ...]:
+    """The module calls that both ran inside."""
+    return tuple(call for call in one.calls if call in other.calls)
+
+
+def _unnormed(start: Op) -> list[Op]:
+    return downstream(start, lambda op: op.is_product or op.normalises)
+
+
+def _post_norm(start: Op) -> Op | None:
+    """The norm that everything made from `start` must pass through."""
+    raw = _unnormed(start)
+    branches = set(downstream(start)) - set(raw)
+    is_bypassed = any(other in branches for op in raw for other in op.inputs)
+    if is_bypassed or readers(raw) or not all(op.users for op in raw):
+        return None
+    return next(user for op in raw for user in op.users if user.normalises)
+
+
+def _has_own_norm(sublayer: Sublayer) -> bool:
+    """A norm on its branch: before it (pre-LN), or after it but ahead of the sum."""
+    around, through = sublayer.addends
+    before = sublayer.entry.last_norm
+    return bool(through.last_norm) or (before is not None and before is not around.last_norm)
+
+
+def _skips_from_norm(subject: Subject, sublayer: Sublayer) -> bool:
+    """`x = norm(x); x = x + f(x)`. Post-LN has the same wiring, but its layer ends with a norm."""
+    norm = sublayer.addends[0].last_norm
+    if not sublayer.total or not norm or _has_own_norm(sublayer):
+        return False
+    layer = set(_common(norm, sublayer.total))
+    after = _post_norm(sublayer.total)
+    if after and layer <= set(after.calls):
+        return False
+    sums = {s.total for s in subject.anatomy.sublayers if s.total and layer <= set(s.total.calls)}
+    norms = [op for op in subject.base.ops if op.normalises and layer <= set(op.calls)]
+    on_stream = [op for op in norms if not op.origin.is_product]
+    return len(sums) <= min(3, len(on_stream))
+
+
+def missing_norm(subject: Subject) -> str:
+    sublayers = _layers(subject)
+    for sublayer in sublayers:
+        if not _is_normed(subject, sublayer):
+            seen = f"this {sublayer.kind} has no norm, neither before it nor after its sum"
+            raise Bug(seen, sublayer.total or sublayer.output)
+    ran = {call.path for op in subject.base.ops for call in op.calls}
+    kinds = {path: type(part).__name__ for path, part in subject.parts.items() if path not in ran}
+    idle = [path for path, kind in kinds.items() if kind.endswith("Norm")]
+    for sublayer in sublayers[::-1] if idle and subject.reads_tokens else []:
+        if sublayer.total and (reading := readers(_unnormed(sublayer.total))):
+            seen = f"the stack's output is read with no norm, and {idle[0]} never runs"
+            raise Bug(seen, reading[0])
+    return "every sublayer has a norm"
+
+
+def _is_normed(subject: Subject, sublayer: Sublayer) -> bool:
+    if not sublayer.total:
+        return bool(sublayer.entry.last_norm or _post_norm(sublayer.output))
+    is_normed = _has_own_norm(sublayer) or bool(_post_norm(sublayer.total))
+    return is_normed or _skips_from_norm(subject, sublayer)
+
+
+def missing_activation(subject: Subject) -> str:
+    feed_forwards = subject.anatomy.feed_forwards
+    if not feed_forwards:
+        refusal = CannotCheck if subject.reads_tokens else DoesNotApply
+        raise refusal("found no feed-forward")
+    for feed_forward in feed_forwards:
+        hidden = upstream(feed_forward.output.inputs[0], lambda op: op.is_product)
+        if widens(feed_forward) and all(op.is_product or _is_linear(op) for op in hidden):
+            seen = "no activation is applied between the feed-forward's projections"
+            raise Bug(seen, feed_forward.output)
+    return "every feed-forward has an activation"
+
+
+def _is_linear(op: Op) -> bool:
+    is_square = len(op.inputs) > len(set(op.inputs))
+    return bool(_LINEAR.fullmatch(op.name)) and not is_square
+
+
+def shared_layers(subject: Subject) -> str:
+    owners: dict[object, Sublayer] = {}
+    for sublayer in _layers(subject):
+        for weight in sublayer.weights:
+            # Slices of one stacked parameter are different weights, so the values count too.
+            first = owners.setdefault(
+                (weight.weights, float(weight.value.detach().sum())), sublayer
+            )
+            if first is not sublayer and sublayer.first in downstream(first.output):
+                stated = (key for key, value in settings(subject.module).items() if value)
+                if _SHARES.search(" ".join([subject.built.name.lower(), *stated])):
+                    raise DoesNotApply("it shares its layers by design")
+                seen = f"this {sublayer.kind} runs twice with the same weights"
+                raise Bug(seen, sublayer.first)
+    return "every sublayer has weights of its own"
