@@ -8,6 +8,14 @@ class InputError(ValueError):
     """Input that can't be used. The message names the cause and the cure; the exit status is 2."""
 
 
+class UnknownFamily(InputError):
+    """A Hugging Face file of a family that we don't model, though transformers may."""
+
+    def __init__(self, message: str, data: dict[str, object]) -> None:
+        super().__init__(message)
+        self.data = data
+
+
 class ShapeError(TypeError):
     """A tensor in the model is not the shape that its annotation promises."""
 
@@ -18,7 +26,8 @@ def blame(source: object) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{source}: {error}") from None
+        error.args = (f"{source}: {error}",)
+        raise
 
 
 @contextmanager

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from msgspec.structs import FieldInfo, fields
+from msgspec.structs import FieldInfo
 
 from tracer.config.files import Data
 from tracer.config.schema import AXES, Config
 from tracer.config.spellings import SPELLINGS, canonical
-from tracer.config.tables import Table
+from tracer.config.tables import Table, fields
 from tracer.config.values import options, read_value, whole_number
 from tracer.errors import InputError, quote, suggest
 
@@ -56,7 +56,7 @@ def _gives(data: Data, config: Config) -> bool:
 
 
 def _differences(table: Table) -> Data:
-    changed = ((f.name, getattr(table, f.name), f.default) for f in fields(table))
+    changed = ((f.name, getattr(table, f.name), f.default) for f in fields(type(table)))
     return {
         key: _differences(value) if isinstance(value, Table) else value
         for key, value, default in changed

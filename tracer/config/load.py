@@ -40,7 +40,7 @@ def load_model(
         if path is None:
             from tracer.config.huggingface import download_config
 
-            path = download_config(name.removeprefix("hf:"))
+            return _loaded(name, download_config(name.removeprefix("hf:")), overrides)
         return _loaded(name, read_data(path), overrides)
 
 

@@ -1,8 +1,9 @@
 """The optional tables of a config: everything that the 2017 model doesn't need."""
 
+from functools import cache
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 from msgspec.structs import force_setattr
 
 Positions = Literal["sinusoidal", "learned", "frozen", "rotary", "alibi", "relative", "none"]
@@ -14,6 +15,9 @@ class Table(Struct, frozen=True):
         for key, default in defaults.items():
             if getattr(self, key) in (None, 0) and getattr(self, key) is not False:
                 force_setattr(self, key, default)
+
+
+fields = cache(structs.fields)  # msgspec reads the annotations anew at each call
 
 
 class EmbeddingTable(Table, frozen=True, kw_only=True):
@@ -37,12 +41,17 @@ class OutputTable(Table, frozen=True, kw_only=True):
     transform: bool = False  # linear, activation and norm before the vocabulary
     pooler: Literal["none", "tanh", "relu"] = "none"
     scale: float = 1.0
+    unused: Literal["none", "bias", "table"] = "none"  # a spare weight that a checkpoint stores
 
 
 class RotaryTable(Table, frozen=True, kw_only=True):
     base: float = 10_000.0
     d_rope: int = 0  # how much of each head turns; all of it by default
     interleaved: bool = False  # pair neighbours, not the two halves
+    stretch: float = 1.0  # turn this many times slower, to reach past the length in training
+    trained_len: int = 0  # if given, a pair is slowed by how often it turns within this length:
+    min_turns: float = 1.0  # fully below this,
+    max_turns: float = 4.0  # and not at all above this
 
 
 class RelativeTable(Table, frozen=True, kw_only=True):

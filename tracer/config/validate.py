@@ -5,10 +5,9 @@ from math import isfinite
 from typing import TYPE_CHECKING
 
 from msgspec import NODEFAULT
-from msgspec.structs import fields
 
 from tracer import limits
-from tracer.config.tables import EmbeddingTable, Table
+from tracer.config.tables import EmbeddingTable, Table, fields
 from tracer.errors import InputError
 
 if TYPE_CHECKING:
@@ -20,7 +19,7 @@ POSITION_TABLES = ("learned", "frozen")
 
 def check_ranges(table: Table, prefix: str = "") -> None:
     """Each number on its own, before any default is worked out from it."""
-    for field in fields(table):
+    for field in fields(type(table)):
         key, value = prefix + field.name, getattr(table, field.name)
         if isinstance(value, Table):
             check_ranges(value, f"{key}.")
@@ -137,6 +136,8 @@ def _positions(c: "Config") -> Iterator[str]:
             yield f"rotary.d_rope {c.rotary.d_rope} is wider than a head, d_k {view.d_k}"
     if c.rotary and c.rotary.d_rope % 2:
         yield f"rotary positions turn pairs, but {c.rotary.d_rope} is odd; make d_k or d_rope even"
+    if c.rotary and c.rotary.min_turns >= c.rotary.max_turns:
+        yield "rotary.min_turns must be below rotary.max_turns"
     if c.relative and not 4 <= c.relative.buckets < 2 * c.relative.max_distance:
         yield "relative.buckets must be at least 4, and under twice relative.max_distance"
 
@@ -189,5 +190,7 @@ def _head(c: "Config") -> Iterator[str]:
         yield f'output.transform does nothing with head "{c.head}"'
     if c.output.pooler != "none" and c.head not in ("sequence", "none"):
         yield f'output.pooler does nothing with head "{c.head}"'
+    if c.output.unused != "none" and not (c.vocab or c.tgt_vocab):
+        yield "output.unused has a row for each word, and this model has no vocabulary"
     if c.head == "none" and (c.head_bias or c.output.scale != 1):
         yield 'head_bias and output.scale do nothing with head "none"'

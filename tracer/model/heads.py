@@ -1,11 +1,14 @@
 """Heads: from the last layer's vectors to scores for words or classes."""
 
+from collections.abc import Callable
+
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from tracer.config.schema import Config
 from tracer.model.checks import Part, checked, step
 from tracer.model.feed_forward import activate
+from tracer.model.learned import Learned
 from tracer.model.norms import make_norm
 
 IGNORE = -100  # a label that adds nothing to the loss, such as padding's
@@ -32,6 +35,10 @@ class Head(Part):
         self.w_pool = nn.Linear(self.width, self.width) if self.pooler != "none" else None
         # A decoder has seen the whole sequence only at its last position.
         self.summary = -1 if config.decoder_layers else 0
+        spare = {"bias": (config.vocab,), "table": (config.vocab, config.d_model)}
+        self.unused = None
+        if shape := spare.get(config.output.unused):
+            self.unused, self.sizes["vocab"] = Learned(*shape), config.vocab
 
     def add_output(self, width: int, classes: int, bias: bool) -> None:
         self.sizes["classes"] = classes
@@ -39,6 +46,8 @@ class Head(Part):
 
     @checked
     def forward(self, x: Float[Tensor, "batch len d_model"]) -> Output:
+        if self.unused:  # it takes memory and is counted, but changes nothing
+            step("unused", self.unused(), "vocab d_model" if self.unused.shape[1:] else "vocab")
         if self.w_narrow:
             x = step("narrowed", self.w_narrow(x), "batch len width")
         return self.predict(x)
@@ -108,5 +117,5 @@ class SequenceHead(TokenHead):
 
 
 def make_head(config: Config) -> Head:
-    heads = {"none": Head, "token": TokenHead, "sequence": SequenceHead}
+    heads: dict[str, Callable[[Config], Head]] = {"none": Head, "token": TokenHead, "sequence": SequenceHead}
     return heads.get(config.head, WordHead)(config.for_stack(config.stacks[-1]))

@@ -15,14 +15,13 @@ from tracer.config.tables import RelativeTable, RotaryTable
 from tracer.model.checks import Part, checked, step
 
 
-def angles(positions: Tensor, width: int, base: float) -> Float[Tensor, "len pairs"]:
+def speeds(width: int, base: float, device: torch.device) -> Float[Tensor, " pairs"]:
     """Each pair of features turns at its own speed, like the hands of a clock."""
-    speeds = 1 / base ** (torch.arange(0, width, 2, device=positions.device).float() / width)
-    return positions[:, None] * speeds
+    return 1 / base ** (torch.arange(0, width, 2, device=device).float() / width)
 
 
 def sinusoids(positions: Tensor, width: int) -> Float[Tensor, "len width"]:
-    turned = angles(positions, width, base=10_000)
+    turned = positions[:, None] * speeds(width, 10_000, positions.device)
     return torch.stack([turned.sin(), turned.cos()], dim=-1).flatten(1)[:, :width]
 
 
@@ -62,8 +61,16 @@ class Rotary(nn.Module):
 
     def forward(self, x: Tensor, start: int) -> RelativePositions:
         positions = torch.arange(start, start + x.shape[1], device=x.device)
-        turned = angles(positions, self.table.d_rope, self.table.base)
+        usual = speeds(self.table.d_rope, self.table.base, x.device)
+        turned = positions[:, None] * self.stretched(usual)
         return RelativePositions(turned.cos().to(x), turned.sin().to(x), self.table.interleaved)
+
+    def stretched(self, speed: Tensor) -> Tensor:
+        """Slow pairs would reach new angles in a longer text. Fast ones have been round already."""
+        table = self.table
+        turns = speed * table.trained_len / (2 * math.pi)
+        kept = ((turns - table.min_turns) / (table.max_turns - table.min_turns)).clamp(0, 1)
+        return torch.lerp(speed / table.stretch, speed, kept)
 
 
 class PositionBias(Part):
@@ -87,8 +94,8 @@ class Alibi(PositionBias):
     def by_distance(self, distance: Tensor) -> Tensor:
         heads = self.sizes["heads"]
         even = 2 ** int(math.log2(heads))  # heads past a power of two take the slopes in between
-        rungs = [*range(2, 2 * even + 1, 2), *range(1, 2 * (heads - even), 2)]
-        slopes = torch.tensor([2 ** (-4 * rung / even) for rung in rungs], device=distance.device)
+        head = torch.arange(heads, device=distance.device)
+        slopes: Tensor = 2 ** (-8 / even * torch.where(head < even, head + 1, head - even + 0.5))
         return -slopes[:, None, None] * distance.abs()
 
 

@@ -1,0 +1,136 @@
+"""Every family against transformers' own classes. TRACER_DRAWS=200 makes it a long search."""
+
+import dataclasses
+import json
+import os
+import re
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import CONFIG_MAPPING
+
+from tests.huggingface.drawing import (
+    MODEL_TYPES,
+    UNMODELLED,
+    build,
+    classes,
+    draw_file,
+    modelled_classes,
+    read_config,
+)
+from tracer import InputError, Transformer, load_config
+from tracer.config.huggingface.importer import FAMILIES
+
+DRAWS = int(os.environ.get("TRACER_DRAWS", "1"))
+BATCH, SOURCE, TARGET = 2, 9, 7
+CANNOT_RUN = re.compile(
+    "not divisible|top_k . is more|groups of weights unused|larger than the image"
+)
+every_family = pytest.mark.parametrize("model_type", MODEL_TYPES)
+
+
+def counts(model):
+    weights = list(model.parameters())
+    return sum(p.numel() for p in weights), sum(p.numel() for p in weights if p.requires_grad)
+
+
+def assert_counts_equal(data, folder):
+    with torch.device("meta"):
+        ours, theirs = Transformer(load_config(data)), build(read_config(data, folder))
+    assert counts(ours) == counts(theirs), data
+
+
+def inputs(config, architecture):
+    """The arguments of our model, and the same ones by transformers' names."""
+    tokens = torch.randint(4, 40, (BATCH, SOURCE))
+    tokens[:, -1] = 3  # some classifiers read the end token's position
+    if image := config.image:
+        pixels = torch.randn(BATCH, image.channels, image.height, image.width)
+        return (pixels,), {"pixel_values": pixels}
+    if len(config.stacks) == 1:
+        choices = architecture.endswith("MultipleChoice")
+        return (tokens,), {"input_ids": tokens[None] if choices else tokens}
+    target = tokens[:, -TARGET:] if config.head in ("lm", "none") else tokens
+    if config.audio:
+        sound = torch.randn(BATCH, config.audio.mels, 2 * config.encoder.max_len)
+        return (sound, target), {"input_features": sound, "decoder_input_ids": target}
+    return (tokens, target), {"input_ids": tokens, "decoder_input_ids": target}
+
+
+def flops(model, *args, **kwargs):
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        output = model(*args, **kwargs)
+    # Some families work out their rotary angles as a matrix product, which we don't count.
+    by_module = counter.get_flop_counts()
+    angles = sum(sum(by_module[name].values()) for name in by_module if name.endswith("rotary_emb"))
+    return counter.get_total_flops() - angles, output
+
+
+def assert_same_reach(config, attentions):
+    """A window shows in the last query's weights as zeros."""
+    for kind, weights in zip(config.layer_kinds("decoder"), attentions, strict=True):
+        assert not weights.triu(1).any()
+        reach = min(config.window.size, SOURCE) if kind.windowed else SOURCE
+        assert weights[0, 0, -1].count_nonzero() == reach
+
+
+@every_family
+def test_drawn_files_with_every_head(model_type, tmp_path):
+    for seed in range(DRAWS):
+        for name in modelled_classes(model_type):
+            data = draw_file(model_type, f"{seed} {name}", name)
+            config, theirs = load_config(data), build(read_config(data, tmp_path))
+            ours = Transformer(config).eval()
+            assert counts(ours) == counts(theirs), data
+            args, kwargs = inputs(config, name)
+            expected, output = flops(theirs, **kwargs, output_attentions=True, use_cache=False)
+            assert flops(ours, *args)[0] == expected, data
+            if config.stacks == ("decoder",):
+                assert_same_reach(config, output.attentions)
+            elif config.stacks == ("encoder",):
+                assert output.attentions[0].triu(1).any()
+
+
+@every_family
+def test_a_key_left_out_takes_the_family_default(model_type, tmp_path):
+    """Against the file that transformers writes, which has every default spelled out."""
+    needed = {"num_experts_per_tok": 2} if model_type == "deepseek_v2" else {}
+    bare = {"model_type": model_type, "architectures": modelled_classes(model_type)[:1], **needed}
+    saved = json.loads(read_config(bare, tmp_path).to_json_string(use_diff=False))
+    assert load_config(bare) == load_config(saved)
+    declared = {
+        field.name: field.default for field in dataclasses.fields(CONFIG_MAPPING[model_type])
+    }
+    for key, default in FAMILIES[model_type].defaults.items():
+        if default is not None and declared.get(key) is not None:
+            assert default == declared[key], key
+
+
+@every_family
+def test_drawn_files_with_sizes_left_out(model_type, tmp_path):
+    """Defaults and drawn sizes often don't fit together; search for some that do."""
+    found = 0
+    for seed in range(200 * DRAWS):
+        data = draw_file(model_type, seed, drop=0.25)
+        try:
+            saved = read_config(data, tmp_path)
+        except Exception:
+            continue
+        try:
+            load_config(data)
+        except InputError as error:
+            assert CANNOT_RUN.search(str(error)), data
+            continue
+        assert_counts_equal(data, tmp_path)
+        assert_counts_equal(json.loads(saved.to_json_string()), tmp_path)
+        if (found := found + 1) == DRAWS:
+            return
+    pytest.fail("no legal file was drawn")
+
+
+@every_family
+def test_other_classes_are_refused_by_name(model_type):
+    for name in filter(UNMODELLED.search, classes(model_type)):
+        with pytest.raises(InputError, match=name):
+            load_config({"model_type": model_type, "architectures": [name]})

@@ -1,0 +1,164 @@
+"""Rules that several families share: positions, windows, norms and experts."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from tracer.config.files import Data
+from tracer.config.huggingface.family import File, shortest_cycle
+from tracer.config.values import read_value
+from tracer.errors import InputError, quote
+
+Rule = Callable[[File], None]
+_LAYER_TYPES = tuple[Literal["sliding_attention", "full_attention"], ...]
+_LLAMA3 = {"low_freq_factor": "min_turns", "high_freq_factor": "max_turns"}
+
+
+def switch(key: str, on: Data, off: Data | None = None) -> Rule:
+    """Settings that hang on one true-or-false key."""
+    return lambda file: file.settings.update(on if file.flag(key) else off or {})
+
+
+def only_default(*keys: str) -> Rule:
+    """Keys that change nothing but values, and that we reproduce at their defaults."""
+
+    def rule(file: File) -> None:
+        for key in keys:
+            if file.raw(key) != file.family.defaults[key]:
+                file.differs(key)
+
+    return rule
+
+
+def unmodelled(key: str, reason: str, *harmless: object) -> Rule:
+    """A key that changes the shapes, unless it is absent, empty or one of `harmless`."""
+
+    def rule(file: File) -> None:
+        if file.raw(key) and file.raw(key) not in harmless:
+            file.refuse(key, reason)
+
+    return rule
+
+
+no_cross_attention = unmodelled("add_cross_attention", "attends to an encoder outside the file")
+
+
+def floor_d_k(file: File) -> None:
+    """Where heads don't divide the width, these families round each head's share down."""
+    if file.settings["d_model"] % file.settings["heads"]:
+        file.set(d_k=file.d_k)
+
+
+def as_encoder(file: File) -> None:
+    if "decoder_layers" in file.settings:
+        file.set(encoder_layers=file.settings.pop("decoder_layers"))
+
+
+def bidirectional(file: File) -> None:
+    """Embedding models are often a decoder with its causal mask taken off."""
+    if file.flag("use_bidirectional_attention") or file.raw("is_causal") is False:
+        as_encoder(file)
+        file.unreproduced.append("a decoder without its causal mask")
+
+
+def rotary(file: File) -> None:
+    """transformers 5 gathers in rope_parameters what older files have as keys of their own."""
+    key = "rope_scaling" if file.raw("rope_scaling") else "rope_parameters"
+    table = file.table(key)
+    if isinstance(table.get("full_attention"), dict):
+        table = table["full_attention"]
+    base = table.get("rope_theta") or file.raw("rope_theta") or file.raw("rotary_emb_base")
+    file.set(positions="rotary")
+    file.set("rotary", base=read_value("rope_theta", base or 10_000, float))
+    _stretch(file, key, table)
+    if "latent.d_rope" not in file.settings:
+        _rotary_width(file, table)
+
+
+def _stretch(file: File, key: str, table: Data) -> None:
+    style = table.get("rope_type", table.get("type", "default"))
+    trained_len = file.raw("original_max_position_embeddings")
+    trained_len = trained_len or table.get("original_max_position_embeddings")
+    if style == "linear" and table.get("factor"):
+        file.set("rotary", stretch=table["factor"])
+    elif style == "llama3" and trained_len and all(map(table.get, ("factor", *_LLAMA3))):
+        turns = {ours: table[theirs] for theirs, ours in _LLAMA3.items()}
+        file.set("rotary", stretch=table["factor"], trained_len=trained_len, **turns)
+    elif style != "default":
+        file.unreproduced.append(f"{key} of type {quote(style)}")
+
+
+def _rotary_width(file: File, table: Data) -> None:
+    width = file.size("rotary_dim") if "rotary_dim" in file.family.defaults else file.d_k
+    for key in file.family.defaults.keys() & {"partial_rotary_factor", "rotary_pct"}:
+        share = read_value(key, table.get("partial_rotary_factor", file.raw(key)), float)
+        width = int(file.d_k * min(max(share, 0), 1))
+    pairs = min(width, file.d_k) // 2
+    if 2 * pairs != width:
+        file.unreproduced.append(f"turning {width} of a head's {file.d_k} features")
+    if not pairs:
+        file.drop("rotary")
+        file.set(positions="none")
+    elif 2 * pairs != file.d_k:
+        file.set("rotary", d_rope=2 * pairs)
+
+
+def windows(default: Callable[[File, int], bool], listed: bool = True) -> Rule:
+    """`default` says whether a layer has a window, unless the file lists its layer_types."""
+
+    def rule(file: File) -> None:
+        size = file.size("sliding_window", least=0)
+        if "use_sliding_window" in file.family.defaults and not file.flag("use_sliding_window"):
+            size = 0
+        if listed and file.raw("layer_types") is not None:
+            kinds = file.read("layer_types", _LAYER_TYPES)
+            set_windows(file, "layer_types", size, [kind != "full_attention" for kind in kinds])
+        elif size:
+            set_windows(
+                file, "sliding_window", size, [default(file, i) for i in range(file.layers)]
+            )
+
+    return rule
+
+
+def set_windows(file: File, key: str, size: int, windowed: list[bool]) -> None:
+    if len(windowed) != file.layers:
+        raise InputError(f"{key} lists {len(windowed)} layers, but there are {file.layers}")
+    if size and any(windowed):
+        pattern = ["window" if layer else "full" for layer in shortest_cycle(windowed)]
+        file.set("window", size=size, pattern=pattern)
+
+
+def sparse_layers(file: File) -> None:
+    """Experts in every nth layer, but for those that the file lists."""
+    dense, every = file.read("mlp_only_layers", tuple[int, ...]), file.size("decoder_sparse_step")
+    sparse = [(i + 1) % every == 0 and i not in (dense or ()) for i in range(file.layers)]
+    if not (any(sparse) and file.settings["experts.count"]):
+        file.drop("experts")
+        return
+    file.set("experts", pattern=["experts" if s else "dense" for s in shortest_cycle(sparse)])
+    if file.settings.get("experts.d_shared") == 0:
+        file.refuse("shared_expert_intermediate_size", "leaves a gate with no expert behind it")
+
+
+def shared_experts(file: File) -> None:
+    """Leading dense layers, then routed experts beside a few that every token meets."""
+    if file.settings["experts.dense_layers"] >= file.layers:
+        file.drop("experts")
+        return
+    if "experts.top_k" not in file.settings:
+        raise InputError("num_experts_per_tok is missing, and this family has no default; add it")
+    shared = file.size("n_shared_experts", least=0)
+    if not shared and file.settings["ffn_bias"]:
+        file.refuse("n_shared_experts", "leaves a bias with no expert behind it")
+    file.set("experts", d_shared=shared * file.settings["experts.d_expert"])
+
+
+def expert_groups(file: File) -> None:
+    if "experts.count" not in file.settings:
+        return
+    count, top_k = file.settings["experts.count"], file.settings["experts.top_k"]
+    groups, kept = file.size("n_group") or 1, file.size("topk_group") or 1
+    if count % groups or kept > groups or top_k > kept * count // groups:
+        file.differs("n_group")  # no token could be routed, but the weights can be counted
+    else:
+        file.set("experts", groups=groups, top_groups=kept)
