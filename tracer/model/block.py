@@ -15,6 +15,7 @@ from tracer.model.latent_attention import LatentAttention
 from tracer.model.norms import make_norm
 from tracer.model.positions import RelativePositions
 
+Sublayer = Callable[[Tensor], Tensor]
 STREAM = "batch len d_model"  # a layer's output has its input's shape, so layers stack
 
 
@@ -32,8 +33,8 @@ class Block(Part):
             if config.experts and layer.experts
             else FeedForward(config, config.d_ff)
         )
-        self.norm_position, self.sublayers = config.norm_position, 3 if cross else 2
-        self.norm_names = norm_names(config, self.sublayers)
+        self.norm_position = config.norm_position
+        self.norm_names = norm_names(config, sublayers=3 if cross else 2)
         for name in self.norm_names:
             self.add_module(name, make_norm(config, config.d_model))
         self.dropout = nn.Dropout(config.dropout)
@@ -49,12 +50,17 @@ class Block(Part):
         cache: LayerCache | None = None,
     ) -> Float[Tensor, "batch len d_model"]:
         own, source = (cache.self_attention, cache.cross_attention) if cache else (None, None)
-        x = self.residual(1, x, lambda x: self.self_attention(x, x, mask, positions, own))
+        sublayers: list[Sublayer] = [lambda x: self.self_attention(x, x, mask, positions, own)]
         if cross_attention := self.cross_attention:
-            x = self.residual(2, x, lambda x: cross_attention(x, memory, memory_mask, cache=source))
-        return self.residual(self.sublayers, x, self.feed_forward)
+            sublayers.append(lambda x: cross_attention(x, memory, memory_mask, cache=source))
+        return self.run_sublayers(x, [*sublayers, self.feed_forward])
 
-    def residual(self, n: int, x: Tensor, sublayer: Callable[[Tensor], Tensor]) -> Tensor:
+    def run_sublayers(self, x: Tensor, sublayers: list[Sublayer]) -> Tensor:
+        for n, sublayer in enumerate(sublayers, start=1):
+            x = self.residual(n, x, sublayer)
+        return x
+
+    def residual(self, n: int, x: Tensor, sublayer: Sublayer) -> Tensor:
         """Wrap the layer's nth sublayer. Adding x gives the gradient a straight way back."""
         match self.norm_position:
             case "post":  # the paper's Add & Norm
@@ -76,21 +82,11 @@ class Block(Part):
 class ParallelBlock(Block):
     """Attention and feed-forward read the same input, and both add to it."""
 
-    @checked
-    def forward(
-        self,
-        x: Float[Tensor, "batch len d_model"],
-        mask: Bool[Tensor, "batch len"] | None = None,
-        memory: None = None,
-        memory_mask: None = None,
-        positions: RelativePositions = NO_POSITIONS,
-        cache: LayerCache | None = None,
-    ) -> Float[Tensor, "batch len d_model"]:
+    def run_sublayers(self, x: Tensor, sublayers: list[Sublayer]) -> Tensor:
+        attend, feed_forward = sublayers
         normed = self.norm(1, x)
-        attended = self.self_attention(
-            normed, normed, mask, positions, cache and cache.self_attention
-        )
-        fed = self.feed_forward(self.norm(2, x) if "norm2" in self.norm_names else normed)
+        attended = attend(normed)
+        fed = feed_forward(self.norm(2, x) if "norm2" in self.norm_names else normed)
         return self.add(1, x, attended + fed)
 
 

@@ -94,7 +94,7 @@ def checked(method: Method) -> Method:
         call, observer = Call(part), _observer.get()
         outer = _call.set(call)
         try:
-            with jaxtyped("context"):  # type: ignore[attr-defined]
+            with jaxtyped("context"):
                 call.bind_config()
                 inputs = {}
                 for name, value in (*zip(names, args, strict=False), *kwargs.items()):

@@ -117,5 +117,9 @@ class SequenceHead(TokenHead):
 
 
 def make_head(config: Config) -> Head:
-    heads: dict[str, Callable[[Config], Head]] = {"none": Head, "token": TokenHead, "sequence": SequenceHead}
+    heads: dict[str, Callable[[Config], Head]] = {
+        "none": Head,
+        "token": TokenHead,
+        "sequence": SequenceHead,
+    }
     return heads.get(config.head, WordHead)(config.for_stack(config.stacks[-1]))

@@ -50,5 +50,5 @@ class QKNorm(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        normalized: Tensor = self.norm(x.unflatten(-1, (self.groups, -1)))
+        normalized: Tensor = self.norm(torch.unflatten(x, -1, (self.groups, -1)))
         return normalized.flatten(-2)

@@ -14,6 +14,7 @@ _FIRST = (
     *("win_len", "vocab", "src_vocab", "tgt_vocab", "max_len", "experts", "top_k", "d_model"),
     *("heads", "kv_heads", "encoder_heads", "encoder_kv_heads"),
 )
+_SPLITS = (("heads", "d_k"), ("heads", "d_v"), ("encoder_heads", "encoder_d_k"))
 _RANK = {name: rank for rank, name in enumerate(_FIRST)}
 
 
@@ -83,6 +84,14 @@ def product(formulas: Iterable[Formula]) -> Formula:
     for formula in formulas:
         result *= formula
     return result
+
+
+def plainly(formula: Formula, sizes: Mapping[str, int]) -> Formula:
+    """For display only: write d_model for heads·d_k where the two are equal, as courses do."""
+    for heads, width in _SPLITS:
+        if {heads, width} <= formula.names and sizes[heads] * sizes[width] == sizes.get("d_model"):
+            formula = formula.rewrite((heads, width), "d_model")
+    return formula
 
 
 def _rank(name: str) -> tuple[int, str]:

@@ -58,6 +58,14 @@ class Weight(Value, frozen=True, omit_defaults=True):
     shares: str = ""  # the path of its first owner, if it is counted there
 
 
+class Matmul(Value, frozen=True, omit_defaults=True):
+    """A matrix product, as a tensor with one element for each multiply-add."""
+
+    component: Component = "output"
+    weighted: bool = True  # one factor is a weight; in QKᵀ neither is
+    gradients: int = 2  # products of this size in the backward pass: one per factor that learns
+
+
 class Attends(Struct, frozen=True, omit_defaults=True):
     """The stacks that an attention's queries, and its keys and values, come from; and its mask."""
 
@@ -79,7 +87,7 @@ class Node(Struct, frozen=True, omit_defaults=True, dict=True):
     inputs: tuple[Value, ...] = ()
     outputs: tuple[Value, ...] = ()
     weights: tuple[Weight, ...] = ()
-    matmuls: tuple[Value, ...] = ()  # each has one element per multiply-add
+    matmuls: tuple[Matmul, ...] = ()
     children: tuple["Node", ...] = ()
     indices: tuple[int, ...] = ()  # for a layer, all the equal layers that it stands for
     repeat_axis: str = ""  # the size that counts them, if they are the whole stack
@@ -123,8 +131,8 @@ class Node(Struct, frozen=True, omit_defaults=True, dict=True):
             lambda node: total(w.formula for w in node.weights if keep(w) and not w.shares)
         )
 
-    def flop_formula(self, keep: Callable[["Node"], bool] = lambda _: True) -> Formula:
-        return self.add_up(lambda node: total(m.formula * 2 for m in node.matmuls if keep(node)))
+    def flop_formula(self, keep: Callable[[Matmul], bool] = lambda _: True) -> Formula:
+        return self.add_up(lambda node: total(m.formula * 2 for m in node.matmuls if keep(m)))
 
     def cache_formula(self) -> Formula:
         """The elements that the KV cache holds."""
@@ -202,6 +210,18 @@ class Node(Struct, frozen=True, omit_defaults=True, dict=True):
                 raise InputError(f"there is no {quote(path)}: {stem} run from 0 to {last}")
         paths = (node.path for node in self.walk())
         raise InputError(f"there is no {quote(path)}{suggest(path, paths)}")
+
+    def value(self, path: str) -> Value:
+        """The tensor at `path`: a node's output, or its `.input`, `.output` or weight by name."""
+        parent, _, name = path.rpartition(".")
+        if not self.get(path) and (node := self.get(parent)):
+            named = {"input": node.inputs, "output": node.outputs}.get(name, ())
+            near = (weight for below in (node, *node.children) for weight in below.weights)
+            if found := named or [weight for weight in near if weight.name == name]:
+                return found[0]
+        if not (node := self.find(path)).outputs:
+            raise InputError(f"{quote(path)} is not a tensor")
+        return node.outputs[0]
 
 
 class Pass(Struct, frozen=True):

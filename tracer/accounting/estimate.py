@@ -1,0 +1,61 @@
+"""`tracer cost` for one model: choose the sizes, then collect its figures."""
+
+import re
+from decimal import Decimal
+
+from msgspec.structs import replace
+
+from tracer.accounting.cost import Cost, Ledger
+from tracer.config.load import Loaded
+from tracer.config.values import number
+from tracer.errors import InputError, blame, quote
+from tracer.tracing.blueprint import Blueprint
+from tracer.tracing.plan import Outline, Plan, Request, make_plan
+
+USUAL_LENGTH, USUAL_STEPS = 512, 128
+_UNITS = {"b": 1} | {
+    f"{prefix}{binary}b": (1024 if binary else 1000) ** power
+    for power, prefix in enumerate("kmgtp", start=1)
+    for binary in ("", "i")
+}
+
+
+def estimate(
+    model: Loaded, request: Request, budget: int | None = None, cache: bool = True
+) -> Cost:
+    with blame(model.name):
+        plan = cost_plan(Outline.of(model.config), request)
+        ledger = Ledger(Blueprint(model.config, cache), plan, request.dtype)
+        figures = [*ledger.flops(), *ledger.generation(), *ledger.state(), *ledger.activations()]
+        figures += [*ledger.cache(), *(ledger.fit(budget) if budget else ())]
+    by_key = {figure.key: figure for figure in figures}
+    return Cost(model.name, plan, request.dtype, ledger.sizes, by_key, budget, model.notes)
+
+
+def cost_plan(model: Outline, request: Request) -> Plan:
+    """One plan for training and for generation, at working lengths rather than classroom ones."""
+    usual = {
+        axis: min(USUAL_LENGTH, longest or USUAL_LENGTH)
+        for index, (axis, longest) in enumerate(model.longest.items())
+        if not (index == 0 and model.front_end and longest) and getattr(request, axis) is None
+    }
+    sized = replace(request, batch=request.batch or 1, **usual)
+    plan = make_plan(
+        model, replace(sized, mode="train", steps=None if model.generates else sized.steps)
+    )
+    if not model.generates:
+        return plan
+    longest = model.longest[plan.decoder_axis]
+    room = longest - plan.length_at(1) + 1 if longest else USUAL_STEPS
+    steps = request.steps or plan.lengths.get("tgt_len") or min(USUAL_STEPS, room)
+    make_plan(model, replace(sized, mode="infer", tgt_len=None, steps=steps))  # past max_len?
+    return replace(plan, steps=steps)
+
+
+def read_budget(text: str) -> int:
+    """80GB is 80·10⁹ bytes, and 80GiB is 80·2³⁰."""
+    found = re.fullmatch(r"(.{1,40}?) ?([kmgtp]i?b|b)", text.strip().lower())
+    amount = number(found[1]) if found else None
+    if not (found and amount and 1 <= amount * _UNITS[found[2]] < Decimal(10) ** 24):
+        raise InputError(f"--fit {quote(text)} is not an amount of memory; write 80GB or 24GiB")
+    return int(amount * _UNITS[found[2]])

@@ -1,0 +1,121 @@
+"""Parameter counts, as totals, by component and as formulas."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, get_args
+
+from msgspec import Struct
+
+from tracer.config.schema import Config
+from tracer.tracing.terms import Formula
+from tracer.tracing.trace import Trace
+from tracer.tracing.tree import Component, Node, Pass, Weight
+
+COMPONENTS: tuple[Component, ...] = get_args(Component)
+
+
+class Line(NamedTuple):
+    """One line of the working."""
+
+    path: str
+    depth: int
+    formula: Formula  # for one copy
+    repeat: int = 1
+    shares: str = ""
+
+
+class Params(Struct, frozen=True):
+    name: str
+    formulas: dict[str, Formula]  # total, trainable, active, embedding, and each component
+    sizes: dict[str, int]
+    working: tuple[Line, ...]
+    conventions: tuple[str, ...]
+    notes: tuple[str, ...] = ()
+
+    def __getitem__(self, key: str) -> int:
+        return self.formulas[key](self.sizes)
+
+    @property
+    def total(self) -> int:
+        return self["total"]
+
+    @property
+    def trainable(self) -> int:
+        return self["trainable"]
+
+    @property
+    def active(self) -> int:
+        """The total, less the experts that a token isn't routed to."""
+        return self["active"]
+
+    @property
+    def embedding(self) -> int:
+        """All tables with a row per token or position, an untied output matrix among them."""
+        return self["embedding"]
+
+    @property
+    def breakdown(self) -> dict[str, int]:
+        return {component: self[component] for component in COMPONENTS}
+
+
+def count_parameters(trace: Trace) -> Params:
+    working = tuple(_working(trace.whole.tree))
+    rules = conventions(trace.config) if trace.config else ("A tied weight counts once.",)
+    formulas = parameter_formulas(trace.whole)
+    return Params(trace.name, formulas, trace.whole.sizes, working, rules, trace.notes)
+
+
+def parameter_formulas(whole: Pass) -> dict[str, Formula]:
+    count = whole.tree.param_formula
+    everything, routed = count(), count(lambda weight: weight.routed)
+    return {
+        "total": everything,
+        "trainable": count(lambda weight: weight.trainable),
+        "active": everything - routed + routed.rewrite(("experts",), "top_k"),
+        "embedding": count(lambda weight: weight.table),
+        **{component: count(_in(component)) for component in COMPONENTS},
+    }
+
+
+def conventions(config: Config) -> tuple[str, ...]:
+    """The settings on which two people's counts of "the same" model usually differ."""
+    biased = [name.upper() for name in ("q", "k", "v", "o") if config.has_bias(name)]
+    biases = {
+        f"attention ({', '.join(biased)})" if biased else "attention": bool(biased),
+        "feed-forward": config.ffn_bias,
+        **({} if config.head == "none" else {"output": config.head_bias}),
+    }
+    have, lack = ([name for name in biases if biases[name] is has] for has in (True, False))
+    weights = "scale" if config.norm == "rms" and config.norm_weights == "all" else None
+    learned = {"all": "a scale and a shift", "scale": "a scale", "none": "no weights"}
+    return (
+        f"Biases: {', '.join(have) or 'none'}" + (f"; none in {' or '.join(lack)}." if have and lack else "."),
+        "Tying: " + _TYING[config.tie if config.tie != "all" or len(config.stacks) == 2 else "output"]
+        + (" Layers that share weights count them once." if config.share_layers else ""),
+        f"Norms: each has {learned[weights or config.norm_weights]}; "
+        + ("one more follows each stack." if config.final_norm else "no final norm after a stack."),
+    )  # fmt: skip
+
+
+_TYING = {
+    "none": "no embedding or output matrix is shared.",
+    "output": "the output matrix is the token embedding, counted once.",
+    "embeddings": "both stacks share one embedding, counted once.",
+    "all": "both embeddings and the output are one matrix, counted once.",
+}
+
+
+def _in(component: Component) -> Callable[[Weight], bool]:
+    return lambda weight: weight.component == component
+
+
+def _working(parent: Node, depth: int = 0) -> Iterator[Line]:
+    """Every part that has weights, down to the sublayers."""
+    for node in parent.children:
+        lenders = [weight.shares for below in node.walk() for weight in below.weights]
+        if not lenders:
+            continue
+        descend = node.kind in ("stack", "layer", "module") and node.children and node.params
+        shares = "" if descend else next(filter(None, lenders), "")
+        yield Line(node.path, depth, node.param_formula(), node.repeat, shares)
+        if descend:
+            yield from _working(node, depth + 1)

@@ -1,0 +1,6 @@
+"""The Python interface: the commands as functions, with results that display themselves."""
+
+from tracer.api.counts import cost, params
+from tracer.api.traces import trace
+
+__all__ = ["cost", "params", "trace"]

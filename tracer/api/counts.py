@@ -1,0 +1,98 @@
+"""`params` and `cost`."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from msgspec.structs import asdict
+
+from tracer.accounting.cost import Cost
+from tracer.accounting.estimate import estimate, read_budget
+from tracer.accounting.parameters import Params, count_parameters
+from tracer.api.display import Displays
+from tracer.api.traces import run_trace
+from tracer.config.load import Model, load_model
+from tracer.errors import InputError
+from tracer.render.formats import TABLE_FORMATS, Rendered, render_cost, render_params
+from tracer.tracing.plan import DType, Outline, Request
+
+
+class ParamsResult(Displays, Params, frozen=True):
+    explain: bool = False
+
+    __repr__ = Displays.__str__
+
+    def _formats(self) -> tuple[str, ...]:
+        return TABLE_FORMATS
+
+    def _render(self, format: str) -> Rendered:
+        return render_params([self], self.explain, format)
+
+
+class CostResult(Displays, Cost, frozen=True):
+    explain: bool = False
+
+    __repr__ = Displays.__str__
+
+    def _formats(self) -> tuple[str, ...]:
+        return TABLE_FORMATS
+
+    def _render(self, format: str) -> Rendered:
+        return render_cost([self], self.explain, format)
+
+
+def params(
+    model: Any,
+    *,
+    set: Mapping[str, object] | None = None,
+    explain: bool = False,
+    cache: bool = True,
+) -> ParamsResult:
+    """What `tracer params` shows for one model."""
+    counts = count_parameters(run_trace(model, Request(), set, cache))
+    return ParamsResult(**asdict(counts), explain=explain)
+
+
+def cost(
+    model: Model,
+    *,
+    batch: int | None = None,
+    src_len: int | None = None,
+    tgt_len: int | None = None,
+    seq_len: int | None = None,
+    steps: int | None = None,
+    dtype: DType = "fp32",
+    fit: str | None = None,
+    set: Mapping[str, object] | None = None,
+    explain: bool = False,
+    cache: bool = True,
+) -> CostResult:
+    """What `tracer cost` shows for one model. Read a figure by its JSON key."""
+    request = Request(
+        batch=batch, src_len=src_len, tgt_len=tgt_len, seq_len=seq_len, steps=steps, dtype=dtype
+    )
+    budget = None if fit is None else read_budget(fit)
+    figures = estimate(load_model(model, set), request, budget, cache)
+    return CostResult(**asdict(figures), explain=explain)
+
+
+def share_out(
+    sizes: Mapping[str, int | None], models: Sequence[str], overrides: Mapping[str, object]
+) -> dict[str, dict[str, Any]]:
+    """Give each of several models the sizes that it has. One that none has stays, to be refused."""
+    takes: dict[str, list[str]] = {}
+    for model in models if len(models) > 1 else ():
+        with suppress(InputError):  # reported when its turn comes
+            outline = Outline.of(load_model(model, overrides).config)
+            takes[model] = [*outline.longest, *["steps"] * outline.generates]
+    wanted = {name for names in takes.values() for name in names}
+    # Beside a model with one stack, --seq-len also stands for both lengths of a model with two.
+    lengths = wanted - {"steps"} if "seq_len" in wanted else ()
+    given = dict.fromkeys(lengths, sizes["seq_len"])
+    given |= {name: size for name, size in sizes.items() if size is not None}
+    return {
+        model: {
+            n: size for n, size in given.items() if n in takes.get(model, ()) or n not in wanted
+        }
+        for model in models
+    }

@@ -1,0 +1,59 @@
+"""`trace`, for a preset, a file, a Config or someone's own module."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec.structs import asdict
+
+from tracer.accounting.parameters import Params, count_parameters
+from tracer.api.display import Displays
+from tracer.config.load import load_model
+from tracer.render.formats import TRACE_FORMATS, Rendered, render_trace
+from tracer.render.rows import View
+from tracer.tracing.build import trace_model
+from tracer.tracing.plan import Request
+from tracer.tracing.trace import Trace
+from tracer.tracing.tree import Node
+
+
+class TraceResult(Displays, Trace, frozen=True):
+    view: View = View()
+
+    __repr__ = Displays.__str__
+
+    @property
+    def tree(self) -> Node:
+        """The training pass, or in inference the step in focus."""
+        return self.focus.tree
+
+    @property
+    def params(self) -> Params:
+        return count_parameters(self)
+
+    def _formats(self) -> tuple[str, ...]:
+        return TRACE_FORMATS
+
+    def _render(self, format: str) -> Rendered:
+        return render_trace(self, self.view, format)
+
+
+def trace(
+    model: Any,
+    *,
+    set: Mapping[str, object] | None = None,
+    cache: bool = True,
+    detail: bool = False,
+    expand: bool = False,
+    depth: int | None = None,
+    only: str | None = None,
+    **options: Any,
+) -> TraceResult:
+    """What `tracer trace` shows. `options` are its other options: mode, batch, source, ..."""
+    view = View(detail, expand, depth, only)
+    return TraceResult(**asdict(run_trace(model, Request(**options), set, cache)), view=view)
+
+
+def run_trace(
+    model: Any, request: Request, overrides: Mapping[str, object] | None, cache: bool
+) -> Trace:
+    return trace_model(load_model(model, overrides), request, cache)

@@ -1,0 +1,60 @@
+"""The commands, gathered. Each imports what it needs when it runs, so that start-up stays quick."""
+
+from typing import Annotated
+
+import typer
+
+from tracer import __version__
+from tracer.cli.counts import cost, params
+from tracer.cli.output import complain
+from tracer.cli.presets import presets
+from tracer.cli.trace import trace
+from tracer.errors import InputError
+
+app = typer.Typer(
+    name="tracer",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (trace, params, cost, presets):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"tracer {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _tracer(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """See how data flows through a Transformer: every shape, parameter count and cost.
+
+    \b
+    Try:  tracer trace classroom --source "snow melts" --target "la neige fond"
+    """
+
+
+def run(arguments: list[str]) -> int:
+    """Run one command, and return its exit status."""
+    try:
+        status = app(arguments, prog_name="tracer", standalone_mode=False)
+    except InputError as error:
+        complain(str(error))
+        return 2
+    except typer.Abort:
+        return 130
+    except typer.TyperException as error:
+        if not arguments:
+            print(error.format_message())
+            return 0
+        complain(error.format_message())
+        return 2
+    return status or 0

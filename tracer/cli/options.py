@@ -1,0 +1,94 @@
+"""The arguments that several commands share."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tracer.errors import InputError, quote
+
+MODEL_HELP = "A preset, a config file, a Hugging Face config.json or folder, hf:org/name"
+EXTENSIONS = {
+    ".txt": "text", ".json": "json", ".md": "markdown", ".tex": "latex", ".csv": "csv",
+    ".svg": "svg", ".html": "html", ".htm": "html", ".xml": "junit", ".toml": "toml",
+}  # fmt: skip
+
+
+def complete_model(incomplete: str) -> list[str]:
+    from tracer.config.presets import preset_files
+
+    return [name for name in preset_files() if name.startswith(incomplete)]
+
+
+def _whole_number(text: str) -> int:
+    from tracer.config.values import whole_number
+
+    if (value := whole_number(text)) is None:
+        raise typer.BadParameter(f"{quote(text)} is not a whole number")
+    return value
+
+
+def count_option(help: str) -> Any:
+    """An option that takes 2048, 2,048 or 1e6."""
+    return typer.Option(parser=_whole_number, metavar="N", help=help, show_default=False)
+
+
+def format_option(formats: str) -> Any:
+    return typer.Option("--format", metavar="FORMAT", help=f"{formats}.", show_default=False)
+
+
+Batch = Annotated[int | None, count_option("Sequences at once.")]
+SrcLen = Annotated[int | None, count_option("Source positions.")]
+TgtLen = Annotated[int | None, count_option("Decoder positions, [START] included.")]
+SeqLen = Annotated[
+    int | None, count_option("Positions, with one stack; in inference the prompt's.")
+]
+Steps = Annotated[int | None, count_option("How many tokens to generate.")]
+DType = Annotated[str, typer.Option(metavar="fp32|bf16|fp16", help="For byte counts.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a config key; may be repeated."),
+]
+NoCache = Annotated[bool, typer.Option("--no-cache", help="Run the model afresh.")]
+Output = Annotated[
+    Path | None,
+    typer.Option(
+        "-o", "--output", metavar="FILE", help="Write here; the extension sets the format."
+    ),
+]
+
+
+def read_pairs(pairs: Sequence[str] | None, option: str = "--set") -> dict[str, str]:
+    found: dict[str, str] = {}
+    for pair in pairs or ():
+        key, equals, value = (part.strip() for part in pair.partition("="))
+        if not (key and equals):
+            raise InputError(f"{option} {quote(pair)} must be KEY=VALUE, as in d_model=256")
+        if found.setdefault(key, value) != value:
+            raise InputError(f"{option} gives {quote(key)} two values; keep one")
+    return found
+
+
+def read_overrides(pairs: Sequence[str] | None) -> dict[str, object]:
+    """Values stay text for the config to read, but [a, b] is a list."""
+
+    def unquoted(text: str) -> str:
+        text = text.strip()
+        return text[1:-1] if len(text) > 1 and text[0] == text[-1] in "'\"" else text
+
+    return {
+        key: [unquoted(item) for item in value[1:-1].split(",") if item.strip()]
+        if value.startswith("[") and value.endswith("]")
+        else unquoted(value)
+        for key, value in read_pairs(pairs).items()
+    }
+
+
+def choose_format(asked: str | None, output: Path | None, formats: Sequence[str]) -> str:
+    """`--format`, or else what the file's extension implies, or else the first of `formats`."""
+    implied = EXTENSIONS.get(output.suffix.lower()) if output else None
+    chosen = asked.lower() if asked is not None else implied or formats[0]
+    if chosen not in formats:
+        raise InputError(f"this command can't write {quote(chosen)}; use {', '.join(formats)}")
+    return chosen

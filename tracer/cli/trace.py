@@ -1,0 +1,71 @@
+"""tracer trace"""
+
+from typing import Annotated
+
+import typer
+
+from tracer.cli import options as shared
+from tracer.cli.options import count_option
+from tracer.cli.output import emit
+
+Text = str | None
+
+
+def trace(
+    model: Annotated[
+        str,
+        typer.Argument(
+            help=f"{shared.MODEL_HELP}, or FILE.py:NAME.", autocompletion=shared.complete_model
+        ),
+    ],
+    mode: Annotated[str, typer.Option(metavar="train|infer", help="What to trace.")] = "train",
+    source: Annotated[Text, typer.Option(help="The source sentence, a token per word.")] = None,
+    target: Annotated[Text, typer.Option(help="The target; in inference, words to replay.")] = None,
+    prompt: Annotated[Text, typer.Option(help="The text, for a model with one stack.")] = None,
+    batch: shared.Batch = None,
+    src_len: shared.SrcLen = None,
+    tgt_len: shared.TgtLen = None,
+    seq_len: shared.SeqLen = None,
+    steps: shared.Steps = None,
+    step: Annotated[int | None, count_option("The step to show as a tree.")] = None,
+    kv_cache: Annotated[bool, typer.Option("--kv-cache", help="Decode with a cache.")] = False,
+    overrides: shared.Overrides = None,
+    detail: Annotated[bool, typer.Option("--detail", help="Every tensor and weight.")] = False,
+    expand: Annotated[bool, typer.Option("--expand", help="Every layer, unfolded.")] = False,
+    depth: Annotated[int | None, count_option("Show only this many levels.")] = None,
+    only: Annotated[Text, typer.Option(metavar="PATH", help="Show only this part.")] = None,
+    dtype: shared.DType = "fp32",
+    format: Annotated[
+        Text, shared.format_option("text, json, markdown, latex, svg or html")
+    ] = None,
+    output: shared.Output = None,
+    no_cache: shared.NoCache = False,
+) -> int:
+    """Show every sublayer's shapes and parameters, in training or inference."""
+    from tracer import api
+    from tracer.render.formats import TRACE_FORMATS, render_trace
+
+    format = shared.choose_format(format, output, TRACE_FORMATS)
+    result = api.trace(
+        model,
+        mode=mode.lower(),
+        source=source,
+        target=target,
+        prompt=prompt,
+        batch=batch,
+        src_len=src_len,
+        tgt_len=tgt_len,
+        seq_len=seq_len,
+        steps=steps,
+        step=step,
+        kv_cache=kv_cache,
+        dtype=dtype.lower(),
+        set=shared.read_overrides(overrides),
+        detail=detail,
+        expand=expand,
+        depth=depth,
+        only=only,
+        cache=not no_cache,
+    )
+    emit(render_trace(result, result.view, format), output)
+    return 2 if result.error else 0

@@ -1,0 +1,56 @@
+"""Each result in each of its formats: a Screen for "text", and otherwise a file's content."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import msgspec
+
+from tracer.accounting.cost import Cost
+from tracer.accounting.parameters import Params
+from tracer.render import cost_text, params_text
+from tracer.render.rows import View
+from tracer.render.screen import Screen
+from tracer.render.tables import WRITERS, Table
+from tracer.render.trace_data import trace_json, trace_tables
+from tracer.render.trace_text import trace_lines
+from tracer.tracing.trace import Trace
+
+Rendered = Screen | str
+TRACE_FORMATS = ("text", "json", "markdown", "latex")
+TABLE_FORMATS = ("text", "json", "markdown", "latex", "csv")
+
+
+def to_json(data: object) -> str:
+    return msgspec.json.format(msgspec.json.encode(data), indent=2).decode() + "\n"
+
+
+def render_trace(trace: Trace, view: View, format: str) -> Rendered:
+    if format == "text":
+        return partial(trace_lines, trace, view)
+    if format == "json":
+        return to_json(trace_json(trace, view))
+    return _document(trace_tables(trace, view), format)
+
+
+def render_params(models: Sequence[Params], explain: bool, format: str) -> Rendered:
+    if format == "text":
+        return partial(params_text.params_lines, models, explain)
+    if format == "json":
+        return to_json([params_text.params_json(model, explain) for model in models])
+    if format == "csv":
+        return _document([params_text.params_sheet(models)], format)
+    return _document(params_text.params_tables(models, explain), format)
+
+
+def render_cost(costs: Sequence[Cost], explain: bool, format: str) -> Rendered:
+    if format == "text":
+        return partial(cost_text.cost_lines, costs, explain)
+    if format == "json":
+        return to_json([cost_text.cost_json(cost, explain) for cost in costs])
+    if format == "csv":
+        return _document([cost_text.cost_sheet(costs)], format)
+    return _document(cost_text.cost_tables(costs, explain), format)
+
+
+def _document(tables: Sequence[Table], format: str) -> str:
+    return "\n".join(map(WRITERS[format], tables))

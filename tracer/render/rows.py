@@ -1,0 +1,164 @@
+"""Which rows of a tree a reader sees, and what each says."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from tracer.errors import InputError
+from tracer.tracing.trace import Trace
+from tracer.tracing.tree import Node, Pass, Value, Weight
+
+# The values that the short view keeps: the two that are wider than the stream, and the routing.
+_LANDMARKS = ("scores", "hidden", "router", "routed")
+
+
+class View(Struct, frozen=True):
+    detail: bool = False
+    expand: bool = False
+    depth: int | None = None
+    only: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.depth is not None and self.depth < 1:
+            raise InputError("--depth must be at least 1")
+
+    def select(self, trace: Trace, passes: Sequence[Pass]) -> list[tuple[Pass, list[Node]]]:
+        """The top nodes to show of each pass. A pass that lacks `only` is left out."""
+        chosen = [(run, self._tops(run.tree)) for run in passes]
+        if self.only and not any(nodes for _, nodes in chosen):
+            trace.find(self.only)  # raises, with the nearest path
+        return [(run, nodes) for run, nodes in chosen if nodes]
+
+    def _tops(self, tree: Node) -> list[Node]:
+        if not self.only:
+            return list((tree.expanded() if self.expand else tree).children)
+        if node := tree.get(self.only):
+            return [node.expanded() if self.expand else node]
+        nodes = (tree.expanded() if self.expand else tree).walk()  # "decoder.layers" has no node
+        return [node for node in nodes if node.path.rpartition(".")[0] == self.only]
+
+
+class Row(NamedTuple):
+    path: str
+    label: str
+    input: Value | None
+    output: Value | None
+    params: int
+    mark: str = ""  # "learned", "frozen", "computed" or "each"
+    note: str = ""
+    children: tuple["Row", ...] = ()
+    heading: bool = False
+
+
+def rows(nodes: Sequence[Node], view: View, positions: dict[str, str]) -> list[Row]:
+    """`positions` says, for each stack, how it learns about order."""
+    return list(_Rows(view, positions).siblings(nodes, None, view.depth or -1))
+
+
+def flatten(tops: Sequence[Row], depth: int = 0) -> Iterator[tuple[int, Row]]:
+    for row in tops:
+        yield depth, row
+        yield from flatten(row.children, depth + 1)
+
+
+class _Rows(NamedTuple):
+    view: View
+    positions: dict[str, str]
+
+    def siblings(self, nodes: Sequence[Node], parent: Node | None, levels: int) -> Iterator[Row]:
+        if not levels:
+            return
+        if self.view.detail:
+            yield from map(_weight_row, parent.weights if parent else ())
+        kept = [node for node in nodes if self.view.detail or self.keeps(node, parent)]
+        while kept:
+            node = kept.pop(0)
+            if self.view.detail and not node.children:
+                yield from map(_weight_row, node.weights)
+            row = self.row(node, parent, levels)
+            if not self.view.detail and kept and _add_and_norm(node, kept[0]):
+                norm = kept.pop(0)
+                row = row._replace(path=norm.path, label="add & norm", params=norm.params)
+                row = row._replace(note=self.note(norm))
+            yield row
+
+    def keeps(self, node: Node, parent: Node | None) -> bool:
+        if parent is None or parent.kind == "module":
+            return True
+        if parent.kind == "embedding":
+            return node.kind == "embedding"
+        return node.kind != "value" or node.name in _LANDMARKS
+
+    def row(self, node: Node, parent: Node | None, levels: int) -> Row:
+        label = _layer_label(node) if node.indices else node.name
+        if parent is None and not node.indices:
+            label = node.path
+        children = tuple(self.siblings(node.children, node, levels - 1) if node.children else ())
+        params, mark = node.params, "each" if node.repeat > 1 and node.params else ""
+        if not node.children and self.view.detail:
+            params, mark = 0, "computed"  # its weights have rows of their own
+        elif parent and parent.kind in ("attention", "feed_forward") and not node.children:
+            params = 0  # in the short view, the sublayer's count is the one that adds up
+        first_input, first_output = (next(iter(v), None) for v in (node.inputs, node.outputs))
+        heading = node.kind in ("stack", "layer")
+        note = self.note(node)
+        return Row(
+            node.path, label, first_input, first_output, params, mark, note, children, heading
+        )
+
+    def note(self, node: Node) -> str:
+        notes = [node.note, _attention_note(node)]
+        if node.kind == "embedding" and node.name == "embedding":
+            notes.append(self.positions.get(node.path.partition(".")[0], ""))
+        if node.name == "one_hot":
+            notes.append("never built: one-hot rows times a matrix are a row look-up")
+        if node.kind in ("embedding", "head", "layer", "value") or not node.children:
+            notes.append(_sharing_note(node, self.view.detail))
+        return "; ".join(filter(None, notes))
+
+
+def _add_and_norm(node: Node, following: Node) -> bool:
+    """The paper's name for a residual sum that goes straight into its own norm."""
+    own_norm = following.name == node.name.replace("residual", "norm")
+    return node.kind == "residual" and following.kind == "norm" and own_norm
+
+
+def _weight_row(weight: Weight) -> Row:
+    mark = "learned" if weight.trainable else "frozen"
+    note = f"shared with {weight.shares}, and counted there" if weight.shares else ""
+    return Row("", weight.name, None, weight, 0 if weight.shares else weight.size, mark, note)
+
+
+def _layer_label(node: Node) -> str:
+    first, last = node.indices[0], node.indices[-1]
+    stem = node.path.split(".")[-2] if "." in node.path else "layers"
+    if node.repeat == 1:
+        return f"{stem}.{first}"
+    span = f"{first}–{last}" if last - first + 1 == node.repeat else f"{first}, …"
+    return f"{stem} {span} ×{node.repeat}"
+
+
+def _sharing_note(node: Node, detail: bool) -> str:
+    lenders = [weight.shares for below in node.walk() for weight in below.weights]
+    if node.kind == "layer":
+        scattered = node.indices and node.indices[-1] - node.indices[0] + 1 != node.repeat
+        notes = [f"layers {', '.join(map(str, node.indices))}"] if scattered else []
+        if lenders and all(lenders):
+            owner = ".".join(lenders[0].split(".")[: node.path.count(".") + 1])
+            notes.append(f"the same weights as {owner}, counted there")
+        return "; ".join(notes)
+    lender = next(filter(None, lenders), "")
+    if detail or not lender or ".layers." in lender:  # a weight's row, or the layer's, says so
+        return ""
+    return f"tied to {lender.removesuffix('.tokens')}, and counted there"
+
+
+def _attention_note(node: Node) -> str:
+    if not (attends := node.attends):
+        return ""
+    masks = [name for name in ("causal", "windowed") if getattr(attends, name)]
+    mask = f"masked ({', '.join(masks)})" if masks else "not masked"
+    if attends.cross:
+        return f"Q from the {attends.queries}; K, V from the {attends.keys}'s output; {mask}"
+    return f"Q, K, V from the {attends.queries}; {mask}"

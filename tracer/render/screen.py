@@ -1,0 +1,94 @@
+"""Lines of styled text, for a terminal of any width and any code page."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from rich.cells import cell_len
+
+if TYPE_CHECKING:
+    from rich.segment import Segment
+
+
+class Span(NamedTuple):
+    text: str
+    style: str = ""
+
+
+Line = list[Span]
+Screen = Callable[[int], Iterable[Line]]
+"""Given a width, the lines to show."""
+
+# One character for one, so that columns stay where they are.
+_PLAIN_GLYPHS = str.maketrans("├└│─×·■→–…²ᵀ√−░▒▓█", "|`|-x.#>-~2Tv-.:*#")
+
+
+def safe(text: str) -> str:
+    """Users' text stays text: a control character is shown as its escape, and does nothing."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def line(text: str = "", style: str = "") -> Line:
+    return [Span(safe(text), style)]
+
+
+def width_of(spans: Line) -> int:
+    return sum(cell_len(span.text) for span in spans)
+
+
+def pad(spans: Line, width: int, right: bool = False) -> Line:
+    gap = Span(" " * (width - width_of(spans)))
+    return [gap, *spans] if right else [*spans, gap]
+
+
+def join(parts: Iterable[Line], separator: Line) -> Line:
+    joined = [span for part in parts for span in (*separator, *part)]
+    return joined[len(separator) :]
+
+
+def flow(items: Iterable[Line], width: int, gap: str = " ", indent: str = "") -> Iterator[Line]:
+    """Fill lines with items, and never break one: a number stays whole."""
+    current: Line = []
+    for item in items:
+        if current and width_of(current) + len(gap) + width_of(item) > width:
+            yield current
+            current = [Span(indent, "dim"), *item]
+        else:
+            current += [Span(gap), *item] if current else item
+    if current:
+        yield current
+
+
+def wrap(text: str, width: int, style: str = "", first: str = "", rest: str = "") -> Iterator[Line]:
+    """A paragraph, with `first` before its first line and `rest` before the others."""
+    words = [line(word, style) for word in text.split()]
+    if words:
+        words[0].insert(0, Span(first, "dim"))
+    return flow(words, width, indent=rest)
+
+
+def plain_text(lines: Iterable[Line], encoding: str = "utf-8") -> str:
+    text = "".join("".join(span.text for span in spans).rstrip() + "\n" for spans in lines)
+    return encodable(text, encoding)
+
+
+def segments(lines: Iterable[Line], encoding: str = "utf-8") -> Iterator["Segment"]:
+    """The lines for rich to print. Segments are never read as markup."""
+    from rich.segment import Segment
+    from rich.style import Style
+
+    for spans in lines:
+        for text, style in spans:
+            yield Segment(encodable(text, encoding), Style.parse(style) if style else None)
+        yield Segment.line()
+
+
+def encodable(text: str, encoding: str) -> str:
+    """Outside UTF-8 our own symbols become ASCII, and what else doesn't fit becomes an escape."""
+    if encoding.lower().startswith("utf"):
+        return text
+    text = re.sub(r"(?<=[\w)²])·(?=[\w(])", "*", text)
+    text = text.replace("²", "^2").replace("√", "sqrt ").translate(_PLAIN_GLYPHS)
+    return text.encode(encoding, "backslashreplace").decode(encoding)

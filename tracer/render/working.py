@@ -1,0 +1,20 @@
+"""A figure's working on the terminal: its formula, then the same with the numbers in."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from tracer.render.screen import Line, Span, flow, line, pad, width_of
+
+
+def working_lines(
+    label: str, value: str, steps: Sequence[str], width: int, depth: int = 0
+) -> Iterator[Line]:
+    indent = "  " * depth
+    left = line(indent + label, "bold")
+    yield [*left, Span("  "), *pad(line(value), min(width, 80) - width_of(left) - 2, right=True)]
+    for text in steps:
+        # Break a formula only between its terms, and prose between its words.
+        terms = re.split(r" (?=[+-] )", text)
+        fits = all(len(indent) + 6 + len(term) <= width for term in terms)
+        items = [line(item, "dim") for item in (terms if fits else text.split())]
+        yield from flow([line(indent + "  =", "dim"), *items], width, indent=indent + "    ")

@@ -1,0 +1,128 @@
+"""A recording laid over a real config: all its layers, ready to be read at any size."""
+
+from collections.abc import Callable
+from functools import cached_property, lru_cache
+from typing import TypeVar, cast
+
+from msgspec.structs import replace
+
+from tracer.config.schema import Config, LayerKind, StackName
+from tracer.imports import heavy_imports
+from tracer.tracing.cache import cached
+from tracer.tracing.miniature import Miniature, distinct_kinds, miniature
+from tracer.tracing.plan import Plan
+from tracer.tracing.recording import Recording, Saved
+from tracer.tracing.tree import Node, Pass
+
+T = TypeVar("T")
+
+
+class Blueprint:
+    """`trees` holds formulas alone; the methods put a plan's sizes into them."""
+
+    def __init__(self, config: Config, cache: bool = True) -> None:
+        self.config, self.cache = config, cache
+
+    @cached_property
+    def trees(self) -> Recording:
+        tiny = miniature(self.config)
+        recording = self._remember(repr(tiny.config), Recording, lambda: _record(tiny))
+        trees = {name: getattr(recording, name) for name in Recording.__struct_fields__}
+        return Recording(**{name: tree and self._at_depth(tree) for name, tree in trees.items()})
+
+    def train(self, plan: Plan) -> Pass:
+        sizes = self.config.sizes | plan.lengths
+        return Pass("forward", None, sizes, self.trees.train.at(sizes))
+
+    def encode(self, plan: Plan) -> Pass | None:
+        """What inference runs only once: the encoder, or all of a model that doesn't generate."""
+        if not (tree := self.trees.encode):
+            return None
+        sizes = self.config.sizes | plan.lengths
+        whole = self.config.decoder_layers and not self.config.generates
+        return Pass("forward" if whole else "encode", None, sizes, tree.at(sizes))
+
+    def step(self, plan: Plan, step: int, kv_cache: bool) -> Pass:
+        sizes = self.sizes_at(plan, plan.length_at(step))
+        return Pass("step", step, sizes, self.step_tree(step, kv_cache).at(sizes))
+
+    def step_tree(self, step: int, kv_cache: bool) -> Node:
+        trees = self.trees
+        with_cache = trees.first_cached_step if step == 1 else trees.cached_step
+        tree = with_cache if kv_cache else trees.step
+        assert tree, "only a model that generates has steps"
+        return tree
+
+    def sizes_at(self, plan: Plan, length: int) -> dict[str, int]:
+        """All the sizes, once the decoder has `length` positions."""
+        sizes = self.config.sizes | plan.lengths | {plan.decoder_axis: length, "kv_len": length}
+        if window := self.config.window:
+            sizes["win_len"] = min(length, window.size)
+        return sizes
+
+    def saved(self, plan: Plan, dtype: str) -> Saved:
+        """Unlike the trees, this is measured at the true lengths, so new ones need a new run."""
+        lengths = [plan.lengths.get("seq_len") or plan.lengths[a] for a in ("src_len", "tgt_len")]
+
+        def measure() -> Saved:
+            with heavy_imports():
+                from tracer.tracing.activations import measure
+
+                return measure(self.config, lengths[0], lengths[1], dtype)
+
+        return self._remember(repr((self.config, lengths, dtype)), Saved, measure)
+
+    def _remember(self, key: str, kind: type[T], compute: Callable[[], T]) -> T:
+        if not self.cache:
+            return compute()
+        memo = _memo(key)
+        if not memo:
+            memo.append(cached(key, kind, compute))
+        return cast(T, memo[0])
+
+    def _at_depth(self, tree: Node) -> Node:
+        children = (self._stack(node) if node.kind == "stack" else node for node in tree.children)
+        return replace(tree, children=tuple(children))
+
+    def _stack(self, stack: Node) -> Node:
+        """Put each recorded layer in for all the real layers that equal it."""
+        name = cast(StackName, stack.path)
+        kinds = self.config.layer_kinds(name)
+        recorded = [node for node in stack.children if node.kind == "layer"]
+        by_kind = dict(zip(distinct_kinds(kinds), recorded, strict=True))
+        folds: dict[tuple[LayerKind, int | None], list[int]] = {}
+        for index, owner in enumerate(self.config.layer_owners(name)):
+            folds.setdefault((kinds[index], None if owner == index else owner), []).append(index)
+        layers = []
+        for (kind, lender), indices in folds.items():
+            layer = by_kind[kind].layer(indices[0])
+            if lender is not None:
+                layer = _borrowing(layer, f"{name}.layers.{lender}")
+            axis = f"{name}_layers" if len(folds) == 1 else ""
+            layers.append(replace(layer, indices=tuple(indices), repeat_axis=axis))
+        first = stack.children.index(recorded[0])
+        before, after = stack.children[:first], stack.children[first + len(recorded) :]
+        last = f"{name}.layers.{len(kinds) - 1}"
+        after = tuple(node.moved(recorded[-1].path, last) for node in after)
+        return replace(stack, children=(*before, *layers, *after))
+
+
+@lru_cache(maxsize=64)
+def _memo(key: str) -> list[object]:
+    """A slot for each recent key, so that a class of 500 sheets reads the disk once."""
+    return []
+
+
+def _record(tiny: Miniature) -> Recording:
+    with heavy_imports():
+        from tracer.tracing.runs import record
+
+        return record(tiny)
+
+
+def _borrowing(node: Node, lender: str) -> Node:
+    return replace(
+        node,
+        weights=tuple(replace(weight, shares=lender) for weight in node.weights),
+        children=tuple(_borrowing(child, f"{lender}.{child.name}") for child in node.children),
+    )

@@ -1,0 +1,57 @@
+"""Recordings kept on disk, so that a repeat run never imports torch.
+
+The cache can only save time. Whatever goes wrong with it, the model is simply run again.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from hashlib import sha256
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from tracer.output import cache_folder, write_whole
+
+T = TypeVar("T")
+MAX_ENTRIES = 500  # of about 50 kB each
+_ENTRY = "[0-9a-f]" * 64 + ".trace"  # the folder may be the user's own: touch nothing else
+
+
+def cached(key: str, kind: type[T], compute: Callable[[], T]) -> T:
+    """`key` holds everything but the code itself that can change what `compute` returns."""
+    name = sha256(_code_version() + key.encode()).hexdigest()
+    path = cache_folder() / f"{name}.trace"
+    with suppress(OSError, msgspec.DecodeError):
+        checksum, _, payload = path.read_bytes().partition(b"\n")
+        if checksum == _checksum(name, payload):
+            return msgspec.json.decode(payload, type=kind)
+    result = compute()
+    payload = msgspec.json.encode(result)
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(path, _checksum(name, payload) + b"\n" + payload)
+        _evict(path.parent)
+    return result
+
+
+def _checksum(name: str, payload: bytes) -> bytes:
+    return sha256(name.encode() + payload).hexdigest().encode()
+
+
+def _evict(folder: Path) -> None:
+    entries = sorted(folder.glob(_ENTRY), key=lambda path: path.stat().st_mtime)
+    for path in entries[:-MAX_ENTRIES]:
+        path.unlink(missing_ok=True)
+
+
+@cache
+def _code_version() -> bytes:
+    """A digest of our source and of torch's version, taken without importing torch."""
+    package = Path(__file__).parents[1]
+    files = [f for part in ("config", "model", "tracing") for f in (package / part).glob("*.py")]
+    if (torch := find_spec("torch")) and torch.origin:
+        files.append(Path(torch.origin).with_name("version.py"))
+    return sha256(b"".join(file.read_bytes() for file in sorted(files))).digest()

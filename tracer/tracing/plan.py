@@ -1,0 +1,181 @@
+"""From what the user asked for to the batch, lengths, steps and words of a run."""
+
+from collections.abc import Iterable
+from itertools import chain
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from tracer import limits
+from tracer.config.schema import Config
+from tracer.errors import InputError
+
+Mode = Literal["train", "infer"]
+DType = Literal["fp32", "bf16", "fp16"]
+BYTES: dict[DType, int] = {"fp32": 4, "bf16": 2, "fp16": 2}
+START, END = "[START]", "[END]"
+_TEXT_OPTIONS = {"src_len": "source", "tgt_len": "target", "seq_len": "prompt"}
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    """The options of `tracer trace`. None leaves the choice to us."""
+
+    mode: Mode = "train"
+    batch: int | None = None
+    src_len: int | None = None
+    tgt_len: int | None = None
+    seq_len: int | None = None
+    source: str | None = None
+    target: str | None = None
+    prompt: str | None = None
+    steps: int | None = None
+    step: int | None = None
+    kv_cache: bool = False
+    dtype: DType = "fp32"
+
+    def __post_init__(self) -> None:
+        for name, allowed in (("mode", ("train", "infer")), ("dtype", tuple(BYTES))):
+            if getattr(self, name) not in allowed:
+                raise InputError(f"{option(name)} must be one of {', '.join(allowed)}")
+        for name in ("batch", "src_len", "tgt_len", "seq_len", "steps", "step"):
+            value, most = getattr(self, name), limits.STEPS if "step" in name else limits.SIZE
+            if value is not None and not (type(value) is int and 1 <= value <= most):
+                raise InputError(f"{option(name)} must be a whole number from 1 to {most:,}")
+
+
+class Outline(NamedTuple):
+    """All that a plan needs to know of a model, ours or anyone's."""
+
+    longest: dict[str, int]  # each length that it has, with its limit, or 0 for none
+    generates: bool
+    taken: Iterable[int] = ()  # sizes that a default length must not be confused with
+    front_end: str = ""  # "image" fixes the first length, and neither it nor "audio" reads text
+
+    @staticmethod
+    def of(config: Config) -> "Outline":
+        axes = ("src_len", "tgt_len") if len(config.stacks) == 2 else ("seq_len",)
+        longest = [config.for_stack(stack).max_len for stack in config.stacks]
+        front_end = "image" if config.image else "audio" if config.audio else ""
+        limit = dict(zip(axes, longest, strict=True))
+        return Outline(limit, config.generates, config.sizes.values(), front_end)
+
+
+class Plan(Struct, frozen=True):
+    lengths: dict[str, int]  # batch, then src_len and tgt_len, or seq_len
+    steps: int = 0
+    source: tuple[str, ...] = ()  # the words, where there are any
+    target: tuple[str, ...] = ()  # without [START] and [END]
+    prompt: tuple[str, ...] = ()
+
+    @property
+    def decoder_axis(self) -> str:
+        return "tgt_len" if "tgt_len" in self.lengths else "seq_len"
+
+    def length_at(self, step: int) -> int:
+        """How many positions the decoder has at a step: [START] or the prompt, and all since."""
+        return self.lengths.get("seq_len", 1) + step - 1
+
+
+def make_plan(model: Outline, request: Request) -> Plan:
+    _refuse_what_does_not_apply(model, request)
+    words = {name: _words(name, getattr(request, name)) for name in _TEXT_OPTIONS.values()}
+    given = {axis: _length(axis, request, words) for axis in model.longest}
+    if model.front_end:
+        first, longest = next(iter(model.longest.items()))
+        if model.front_end == "image" and given[first] not in (None, longest):
+            raise InputError(f"the image gives {longest:,} positions; leave {option(first)} out")
+        given[first] = given[first] or longest or None
+    asked = any(getattr(request, name) for name in (*_TEXT_OPTIONS, *words))
+    fresh = _Fresh([*model.taken, *filter(None, given.values()), request.batch or 0])
+    lengths = {"batch": request.batch or (1 if asked else fresh.take(2))}
+    stepwise = request.mode == "infer" and model.generates
+    for axis, longest in model.longest.items():
+        room = longest - 2 * (stepwise and axis == "seq_len" and longest > 2)
+        lengths[axis] = given[axis] or fresh.take(7 if axis == "tgt_len" else 5, room)
+        if longest and lengths[axis] > longest:
+            raise InputError(f"{axis} {lengths[axis]:,} is more than max_len {longest:,}; {_CURE}")
+    plan = Plan(lengths, 0, words["source"], words["target"], words["prompt"])
+    return _with_steps(plan, model, request, fresh) if stepwise else plan
+
+
+def option(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+_CURE = "ask for fewer, or --set max_len"
+
+
+class _Fresh:
+    """Hands out small sizes that differ from each other and from the model's."""
+
+    def __init__(self, taken: Iterable[int]) -> None:
+        self.taken = set(taken)
+
+    def take(self, wish: int, most: int = 0, least: int = 1) -> int:
+        most = most or wish + len(self.taken)
+        tries = chain(range(wish, most + 1), range(min(wish, most), least, -1))
+        size = next((size for size in tries if size not in self.taken), min(wish, most))
+        self.taken.add(size)
+        return size
+
+
+def _with_steps(plan: Plan, model: Outline, request: Request, fresh: _Fresh) -> Plan:
+    longest, first = model.longest[plan.decoder_axis], plan.length_at(1)
+    available = len(plan.target) + 1 if plan.target else request.tgt_len
+    usual = plan.lengths.get("tgt_len") or fresh.take(first + 2, longest, first) - first + 1
+    steps = request.steps or available or max(usual, request.step or 0)
+    if available and steps > available:
+        raise InputError(f"--steps {steps:,} is more than the target's {available:,} positions")
+    if request.step and request.step > steps:
+        raise InputError(f"--step {request.step:,} is past the last step, {steps:,}")
+    if longest and (last := plan.length_at(steps)) > longest:
+        raise InputError(
+            f"step {steps:,} needs {last:,} positions, past max_len {longest:,}; {_CURE}"
+        )
+    lengths = plan.lengths | ({"tgt_len": steps} if "tgt_len" in plan.lengths else {})
+    return Plan(lengths, steps, plan.source, plan.target, plan.prompt)
+
+
+def _refuse_what_does_not_apply(model: Outline, request: Request) -> None:
+    def refuse(names: Iterable[str], reason: str) -> None:
+        for name in names:
+            if getattr(request, name) not in (None, False):
+                raise InputError(f"{option(name)} {reason}")
+
+    if not model.generates:
+        refuse(("steps", "step", "kv_cache"), "doesn't apply: this model doesn't generate")
+    if request.mode == "train":
+        refuse(("steps", "step", "kv_cache"), "is for inference; add --mode infer")
+    if model.front_end:
+        refuse(("source", "prompt"), f"doesn't apply: this model's input is {model.front_end}")
+    if "seq_len" not in model.longest:
+        refuse(("seq_len", "prompt"), "is for a model with one stack; use --src-len and "
+               "--tgt-len, or --source and --target")  # fmt: skip
+        return
+    continues = request.mode == "infer" and model.generates
+    names = ("src_len", "tgt_len", "source") + (() if continues else ("target",))
+    refuse(names, "is for an encoder-decoder; with one stack, use --seq-len or --prompt")
+
+
+def _words(name: str, text: str | None) -> tuple[str, ...]:
+    words = tuple((text or "").split(maxsplit=limits.TEXT_WORDS))
+    if len(words) > limits.TEXT_WORDS:
+        raise InputError(f"{option(name)} is longer than the limit of {limits.TEXT_WORDS:,} words")
+    if name == "target" and words:  # we add these two ourselves
+        words = words[words[0].upper() == START : len(words) - (words[-1].upper() == END)]
+    if text is not None and not words:
+        raise InputError(f"{option(name)} has no words")
+    return words
+
+
+def _length(axis: str, request: Request, words: dict[str, tuple[str, ...]]) -> int | None:
+    given: int | None = getattr(request, axis)
+    if not (text := words[_TEXT_OPTIONS[axis]]):
+        return given
+    length = len(text) + (axis == "tgt_len")
+    if given not in (None, length):
+        raise InputError(
+            f"{option(axis)} {given:,} disagrees with {option(_TEXT_OPTIONS[axis])}, which gives "
+            f"{length:,} positions; keep one"
+        )
+    return length

@@ -1,0 +1,95 @@
+"""Run the miniature once in each way that a model is used, with a recorder listening."""
+
+from collections.abc import Callable
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from tracer.config.schema import Config
+from tracer.model.kv_cache import KVCache
+from tracer.model.transformer import Transformer
+from tracer.tracing.miniature import BATCH, TARGET, Miniature
+from tracer.tracing.recorder import Recorder
+from tracer.tracing.recording import Recording
+from tracer.tracing.tree import Node
+
+
+def record(tiny: Miniature) -> Recording:
+    # The caller's random state, default device and gradient mode are none of our business.
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.inference_mode(False):
+        return _record(Transformer(tiny.config).eval(), tiny)
+
+
+def run_forward(
+    model: Transformer, batch: int, source_len: int, target_len: int, loss: bool
+) -> None:
+    """One parallel pass over made-up input. With one stack, only that stack's length is used."""
+    config = model.config
+    target = _tokens(batch, target_len)
+    tokens = _source(model, batch, source_len) if model.encoder else target
+    given = target if len(config.stacks) == 2 else None
+    if loss and config.head != "none":
+        length = target_len if model.decoder else source_len
+        labels = _tokens(batch) if config.head == "sequence" else _tokens(batch, length)
+        model.loss(tokens, labels, target=given)
+    else:
+        model(tokens, given)
+
+
+def _record(model: Transformer, tiny: Miniature) -> Recording:
+    def run(action: Callable[[], object]) -> Node:
+        recorder = Recorder(tiny.lengths)
+        with recorder.recording(model):
+            action()
+        return recorder.tree()
+
+    def infer(action: Callable[[], object]) -> Node:
+        return _with_weights(run(action), train)
+
+    train = run(lambda: run_forward(model, BATCH, tiny.source_len, TARGET, loss=True))
+    if not tiny.config.generates:
+        return Recording(
+            train, infer(lambda: run_forward(model, BATCH, tiny.source_len, TARGET, False))
+        )
+
+    encode, memory, cache = None, None, KVCache()
+    if encoder := model.encoder:
+        source = _source(model, BATCH, tiny.source_len)
+        encode, memory = infer(lambda: encoder(source)), encoder(source)
+    return Recording(
+        train,
+        encode,
+        step=infer(lambda: model.predict(_tokens(BATCH, TARGET), memory)),
+        first_cached_step=infer(lambda: model.predict(_tokens(BATCH, TARGET), memory, None, cache)),
+        cached_step=infer(lambda: model.predict(_tokens(BATCH, TARGET + 1), memory, None, cache)),
+    )
+
+
+def _tokens(*shape: int) -> Tensor:
+    return torch.zeros(shape, dtype=torch.long)
+
+
+def _source(model: Transformer, batch: int, length: int) -> Tensor:
+    config: Config = model.config
+    dtype = next(model.parameters()).dtype
+    if image := config.image:
+        return torch.zeros(batch, image.channels, image.height, image.width, dtype=dtype)
+    if config.audio:
+        return torch.zeros(batch, config.audio.mels, 2 * length, dtype=dtype)
+    return _tokens(batch, length)
+
+
+def _with_weights(node: Node, train: Node) -> Node:
+    """A part owns the same weights and mask in every pass, even one that doesn't use them all."""
+    twin = next((other for other in train.walk() if other.path == node.path), None)
+    if twin is None:
+        return node
+    ran = {child.path for child in node.children}
+    skipped = [child for child in twin.children if child.path not in ran and node.path]
+    return replace(
+        node,
+        weights=twin.weights + tuple(weight for child in skipped for weight in child.weights),
+        attends=twin.attends,
+        children=tuple(_with_weights(child, twin) for child in node.children),
+    )

@@ -1,0 +1,61 @@
+"""A whole trace: the passes of one run, and what is needed to read them."""
+
+from msgspec import Struct
+
+from tracer.config.schema import Config
+from tracer.tracing.plan import Plan, Request
+from tracer.tracing.tree import Node, Pass, Value
+from tracer.tracing.values import Values
+
+
+class Trace(Struct, frozen=True):
+    name: str
+    request: Request
+    plan: Plan
+    whole: Pass  # one pass through everything, which owns every parameter
+    passes: tuple[Pass, ...]
+    config: Config | None = None  # None for someone else's module
+    method: str = ""  # what was really run
+    notes: tuple[str, ...] = ()
+    values: Values | None = None
+    error: str = ""  # if the model crashed, the last tree ends where it did
+
+    @property
+    def mode(self) -> str:
+        return self.request.mode
+
+    @property
+    def steps(self) -> list[Pass]:
+        return [run for run in self.passes if run.step]
+
+    @property
+    def focus(self) -> Pass:
+        """The pass to show as a tree: the step that was asked for, or else the last."""
+        asked = (run for run in self.steps if run.step == self.request.step)
+        return next(asked, self.passes[-1])
+
+    @property
+    def shown(self) -> list[Pass]:
+        """The passes to show as trees: what runs once, and the step in focus."""
+        return [run for run in self.passes if not run.step or run is self.focus]
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return self.plan.lengths | self.focus.sizes
+
+    def find(self, path: str) -> Node:
+        """The node at `path`, in the pass in focus or else in the encoder's."""
+        return self._tree(path).find(path)
+
+    def value(self, path: str) -> Value:
+        return self._tree(path).value(path)
+
+    def _tree(self, path: str) -> Node:
+        top = path.partition(".")[0]
+        return next((run.tree for run in self.shown if run.tree.get(top)), self.focus.tree)
+
+
+def steps_to_show(steps: int, asked: int | None) -> list[int]:
+    """All of a short run; of a long one the first three, the last, and the one asked for."""
+    usual = range(1, steps + 1) if steps <= 8 else (1, 2, 3, steps)
+    return sorted({*usual, asked or steps}) if steps else []
