@@ -40,21 +40,35 @@ class Call:
         self.part = part
         self.sizes = dict(part.sizes)
 
-    def bind_config(self) -> None:
-        """jaxtyping takes any size for a name that it hasn't met, so show it the config's first."""
-        shape = SimpleNamespace(shape=tuple(self.sizes.values()), dtype="")
-        isinstance(shape, _annotation(Any, " ".join(self.sizes)))
-
     def check(self, name: str, value: object, hint: Any) -> str | None:
         """Raise a ShapeError unless `value` fits `hint`. For a tensor, return its axes."""
         axes = _axes(hint, value.ndim) if isinstance(value, Tensor) else None
-        if not is_bearable(value, hint):
+        if not self._fits(value, hint):
             where = f"{self.part.path}.{name}".lstrip(".")
             raise ShapeError(f"{where}: {self._mismatch(value, hint, axes)}")
         if axes and isinstance(value, Tensor):
             for axis, size in zip(axes.split(), value.shape, strict=False):
                 self.sizes.setdefault(axis, size)
         return axes
+
+    def _fits(self, value: object, hint: Any) -> bool:
+        """Every layer asks the same questions, so remember those that jaxtyping has said yes to."""
+        if not isinstance(value, Tensor):
+            return is_bearable(value, hint)
+        question = (hint, value.shape, value.dtype, *self.sizes.items())
+        if question in _answered:
+            return True
+        with jaxtyped("context"):
+            # jaxtyping takes any size for a name that it hasn't met, so show it the known ones.
+            known = {axis: size for axis, size in self.sizes.items() if axis.isidentifier()}
+            shape = SimpleNamespace(shape=tuple(known.values()), dtype="")
+            isinstance(shape, _annotation(Any, " ".join(known)))
+            if not is_bearable(value, hint):
+                return False
+        if len(_answered) > 10_000:
+            _answered.clear()
+        _answered.add(question)
+        return True
 
     def _mismatch(self, value: object, hint: Any, axes: str | None) -> str:
         if not (axes and isinstance(value, Tensor)):
@@ -80,6 +94,7 @@ class Observer(Protocol):
     def leave(self, call: Call, output: object, axes: str | None) -> None: ...
 
 
+_answered: set[tuple[object, ...]] = set()
 _call: ContextVar[Call] = ContextVar("call")
 _observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 
@@ -94,19 +109,17 @@ def checked(method: Method) -> Method:
         call, observer = Call(part), _observer.get()
         outer = _call.set(call)
         try:
-            with jaxtyped("context"):
-                call.bind_config()
-                inputs = {}
-                for name, value in (*zip(names, args, strict=False), *kwargs.items()):
-                    if axes := call.check(name, value, hints.get(name, Any)):
-                        inputs[name] = (cast(Tensor, value), axes)
-                if observer:
-                    observer.enter(call, inputs)
-                output = method(part, *args, **kwargs)
-                axes = call.check("output", output, hints["return"])
-                if observer:
-                    observer.leave(call, output, axes)
-                return output
+            inputs = {}
+            for name, value in (*zip(names, args, strict=False), *kwargs.items()):
+                if axes := call.check(name, value, hints.get(name, Any)):
+                    inputs[name] = (cast(Tensor, value), axes)
+            if observer:
+                observer.enter(call, inputs)
+            output = method(part, *args, **kwargs)
+            axes = call.check("output", output, hints["return"])
+            if observer:
+                observer.leave(call, output, axes)
+            return output
         except RuntimeError as error:  # torch met the wrong shape first, and knows no paths
             if not hasattr(error, "__notes__"):
                 error.add_note(f"in {part.path or 'the model'}, where the sizes were {call.sizes}")
