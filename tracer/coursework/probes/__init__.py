@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from tracer.coursework.probes.catalogue import PROBES
 from tracer.coursework.report import Report
+from tracer.errors import InputError
 from tracer.imports import heavy_imports
 
 __all__ = ["PROBES", "check_code"]
@@ -22,4 +23,7 @@ def check_code(
     with heavy_imports():
         from tracer.coursework.probes.examine import examine
 
-    return examine(target, args or {}, against)
+    try:
+        return examine(target, args or {}, against)
+    except MemoryError:
+        raise InputError("the model ran out of memory: give it smaller sizes with --arg") from None

@@ -31,8 +31,12 @@ class Attention:
     def row(self) -> Tensor:
         """The weights behind one number of the context: one query's, over all its keys."""
         assert self.weights
-        last = only(self.context.value, (-1,) * self.context.value.ndim)
-        return sources(self.context, last, self.weights)
+        return sources(self.context, self.cell, self.weights)
+
+    @property
+    def cell(self) -> Tensor:
+        """One number of the context, from the middle: it has several keys under any mask."""
+        return only(self.context.value, tuple(size // 2 for size in self.context.value.shape))
 
     def cells(self, row: Tensor, operand: Op) -> Tensor:
         """The cells of the queries or the keys that lie behind these weights."""
@@ -45,11 +49,8 @@ class Attention:
             return self.core.operands[0], self.core.operands[1], self.core.operands[2]
         weights = set(flow(self.core))
         values = next(op for op in self.context.inputs[::-1] if op not in weights)
-        queries, keys = self.scores.inputs[-2:]
-        if self.core.value.requires_grad:  # one row reads one query and many keys
-            queries, keys = sorted(
-                (queries, keys), key=lambda op: int(self.cells(self.row, op).sum())
-            )
+        pair = self.scores.inputs[-2:]  # one row reads one query and many keys
+        queries, keys = sorted(pair, key=lambda op: int(self.cells(self.row, op).sum()))
         return queries, keys, values
 
     @property
@@ -180,7 +181,7 @@ def _widening(last: Op, taken: set[Op]) -> Op | None:
     is_gate = hidden.name in ("mul", "multiply")
     for first in [op.origin for op in hidden.inputs] if is_gate else [hidden]:
         if first.is_projection and first not in taken:
-            if first.inputs[0].value.numel() == last.value.numel():
+            if first.inputs[0].value.shape == last.value.shape:
                 return first
             if last.inputs[0].value.numel() == first.inputs[0].value.numel():  # three in a row
                 opening = first.inputs[0].origin

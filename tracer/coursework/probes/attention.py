@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tracer.coursework.probes.anatomy import Attention, projection_behind
 from tracer.coursework.probes.graph import (
+    FUSED,
     MULTIHEAD,
     SCALINGS,
     Op,
@@ -17,7 +18,8 @@ from tracer.coursework.probes.graph import (
     sources,
     upstream,
 )
-from tracer.coursework.probes.subject import Run, Subject
+from tracer.coursework.probes.run import Run
+from tracer.coursework.probes.subject import Subject
 from tracer.coursework.probes.verdicts import Bug, CannotCheck, DoesNotApply
 from tracer.tracing.foreign.sizes import settings
 
@@ -27,7 +29,7 @@ _OWN_SCALE = re.compile(r"(attn|attention|score|query)\w*_(scale|scalar|multipli
 def attentions(subject: Subject) -> list[Attention]:
     if found := subject.anatomy.attentions:
         return found
-    if subject.reads_tokens or "att" in subject.built.name.lower():
+    if subject.is_whole or "att" in subject.built.name.lower():
         raise CannotCheck("found no softmax between QKᵀ and the values")
     raise DoesNotApply("it has no attention")
 
@@ -65,7 +67,7 @@ def _sums_to_one(tensor: Tensor, axis: int) -> bool:
 
 
 def softmaxed_logits(subject: Subject) -> str:
-    if not subject.reads_tokens:
+    if not subject.is_whole:
         raise DoesNotApply("a part gives no logits")
     run = subject.base
     given = [run.logits]
@@ -100,9 +102,8 @@ def _check_split(run: Run, attention: Attention) -> None:
     """The n keys, or values, that one query reads must come from n different tokens."""
     _, keys, values = attention.operands
     if attention.scores:
-        context = attention.context
         count = int(attention.cells(attention.row, attention.scores).sum())
-        value_cells = sources(context, only(context.value, (-1,) * context.value.ndim), values)
+        value_cells = sources(attention.context, attention.cell, values)
         reads = [
             (keys, attention.cells(attention.row, keys), count),
             (values, value_cells, int(value_cells.sum())),
@@ -157,8 +158,8 @@ def score_scale(subject: Subject) -> str:
         factor, d_k, free = _scale(attention)
         if factor and isclose(factor, d_k**-0.5, rel_tol=0.01):
             continue
-        if free or not factor or _states_its_scale(subject, attention):
-            doubt = "the scores have a learned, normalised or stated scale of their own"
+        if free or not factor or _chooses_its_scale(subject, factor):
+            doubt = "the scores have a scale of their own" if factor else "the scale is no constant"
             continue
         done = "not scaled" if isclose(factor, 1) else f"divided by {1 / factor:.3g}"
         seen = f"the scores are {done}, but d_k is {d_k} and √{d_k} is {d_k**0.5:.3g}"
@@ -212,8 +213,10 @@ def _constant(values: Tensor) -> float | None:
     return float(values[0]) if agree else None
 
 
-def _states_its_scale(subject: Subject, attention: Attention) -> bool:
+def _chooses_its_scale(subject: Subject, factor: float) -> bool:
     """T5 adds a learned bias to unscaled scores, and some configs name a scale of their own."""
-    steps = attention.core.reworking if attention.scores else [attention.core]
-    stated = (v for key, v in settings(subject.module).items() if _OWN_SCALE.search(key))
-    return any(op.learned for op in steps) or any(type(value) in (int, float) for value in stated)
+    cores = [a.core for a in _own_attentions(subject)]
+    steps = [op for core in cores for op in (core.reworking if core.name != FUSED else [core])]
+    stated = (value for key, value in settings(subject.module).items() if _OWN_SCALE.search(key))
+    is_like_t5 = isclose(factor, 1) and any(op.learned for op in steps)
+    return is_like_t5 or any(type(value) in (int, float) for value in stated)

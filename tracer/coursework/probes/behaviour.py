@@ -6,11 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tracer.coursework.probes.anatomy import Attention
 from tracer.coursework.probes.graph import Op
-from tracer.coursework.probes.subject import Run, Subject, gap, side_of
+from tracer.coursework.probes.run import Run, gap, side_of
+from tracer.coursework.probes.subject import Subject
 from tracer.coursework.probes.verdicts import Bug, CannotCheck, DoesNotApply
 from tracer.tracing.foreign.calling import Inputs
+from tracer.tracing.foreign.masks import Side
 
 _ALL = slice(None)
 
@@ -41,9 +42,11 @@ def future_leak(subject: Subject) -> str:
     try:
         _change_later_tokens(subject, subject.training)
     except Bug:
+        _refuse_unknown_mask(subject, call.last)
         if subject.call.causal:
             raise
-        refusal = CannotCheck if subject.reads_tokens else DoesNotApply
+        predicts_tokens = subject.base.logits.shape[-1] == call.vocabs["source"]
+        refusal = CannotCheck if predicts_tokens else DoesNotApply
         raise refusal(
             "positions see later ones, and nothing says that they shouldn't; if this is a "
             "decoder, give its class the attribute `causal = True`"
@@ -55,6 +58,13 @@ def future_leak(subject: Subject) -> str:
     return "no position depends on a later one"
 
 
+def _refuse_unknown_mask(subject: Subject, side: Side) -> None:
+    """A leak is no bug if the mask was ours to give, and we didn't."""
+    for mask in subject.call.masks:
+        if mask.side == side and not mask.layout:
+            raise CannotCheck(f"it runs with none of the usual forms of `{mask.name}`")
+
+
 def _change_later_tokens(subject: Subject, training: bool) -> None:
     side = subject.call.last
     before = subject.states(subject.inputs, training)
@@ -62,18 +72,21 @@ def _change_later_tokens(subject: Subject, training: bool) -> None:
     for cut in (length - 1, length // 2, 1) if training == subject.training else (length // 2,):
         inputs = subject.changed(side, _ALL, slice(cut, None))
         if moved := gap(before[:, :cut], subject.states(inputs, training)[:, :cut]):
-            runs = (subject.record(i, training=training) for i in (subject.inputs, inputs))
             mode = "" if training == subject.training else "in eval mode, "
-            raise Bug(
-                f"{mode}changing the input from position {cut} on moved earlier outputs by {moved:.2g}",
-                _culprit(*runs, lambda op, value: value[:, : cut if side_of(op) == side else 0]),  # noqa: B023
-            )
+            seen = f"changing the input from position {cut} on moved earlier outputs by {moved:.2g}"
+            raise Bug(mode + seen, _first_leak(subject, inputs, cut, training))
+
+
+def _first_leak(subject: Subject, changed: Inputs, cut: int, training: bool) -> Op | None:
+    one, other = (subject.record(inputs, training=training) for inputs in (subject.inputs, changed))
+    side = subject.call.last
+    return _culprit(one, other, lambda op, value: value[:, : cut if side_of(op) == side else 0])
 
 
 def _decode_prefix(subject: Subject) -> None:
     side, whole = subject.call.last, subject.states(subject.inputs)
     inputs = subject.edited(side, lambda tokens: tokens[:, :3])
-    if subject.repeatable and subject.resizable:
+    if subject.resizes(inputs):
         prefix = subject.states(inputs)
         if moved := gap(whole[:, : prefix.shape[1]], prefix):
             raise Bug(
@@ -94,7 +107,7 @@ def batch_mixing(subject: Subject) -> str:
             _culprit(subject.base, subject.record(fresh), lambda _, value: value[row]),
         )
     alone = Inputs(*(usual.of(side)[row] for side in subject.call.vocabs))
-    if subject.repeatable and subject.resizable and (moved := gap(logits, subject.logits(alone))):
+    if subject.resizes(alone) and (moved := gap(logits, subject.logits(alone))):
         raise Bug(
             f"an example's output differs by {moved:.2g} when it runs alone",
             _culprit(subject.base, subject.record(alone), lambda _, v: v[row] if len(v) > 1 else v),
@@ -106,6 +119,8 @@ def padding_leak(subject: Subject) -> str:
     call = subject.call
     has_mask = any(mask.side == "source" and mask.pads for mask in call.masks)
     pad = subject.pad
+    if not has_mask:
+        _refuse_unknown_mask(subject, "source")
     if not has_mask and pad is None:
         raise DoesNotApply("it takes no padding mask and has no padding id")
     is_decoder = call.causal and not call.two_stacks
@@ -122,12 +137,12 @@ def padding_leak(subject: Subject) -> str:
         one = replace(subject.inputs, real=real)
         other = replace(subject.changed("source", slice(1, None), hidden), real=real)
         seen = "changing what lies under the padding mask"
-    elif subject.repeatable and subject.resizable:
+    else:
         one = replace(subject.edited("source", lambda t: t.masked_fill(~real, pad)), real=real)
         other = subject.edited("source", lambda tokens: tokens[:, :kept])
         seen = "padding the source with 3 more tokens"
-    else:
-        raise CannotCheck("runs of different lengths can't be compared in this model")
+        if not subject.resizes(other):
+            raise CannotCheck("runs of different lengths can't be compared in this model")
     _compare_padded(subject, one, other, slice(3, None) if in_middle else slice(kept), seen)
     return "padding changes no real position's output"
 
@@ -151,19 +166,31 @@ def source_ignored(subject: Subject) -> str:
     if not subject.call.two_stacks:
         raise DoesNotApply("it has one input")
     if not gap(subject.base.logits, subject.logits(subject.changed("source", _ALL))):
-        decoding: list[Attention] = subject.anatomy.attentions
         # The second attention of a decoder layer is the one that should read the source.
-        at = decoding[1].core if len(decoding) > 1 else None
+        decoding = [a.core for a in subject.anatomy.attentions if side_of(a.core) == "target"]
+        at = decoding[1] if len(decoding) > 1 else None
         raise Bug("changing the whole source changed nothing in the output", at)
     return "the output depends on the source"
 
 
 def dropout_in_eval(subject: Subject) -> str:
     one, other = (
-        subject.logits(subject.inputs, training=False, dropout=True, seed=s) for s in (0, 1)
+        subject.logits(subject.inputs, training=False, faithful=True, seed=s) for s in (0, 1)
     )
     if moved := gap(one, other):
-        dropouts = subject.record(subject.inputs, training=False, dropout=True).recorder.dropouts
+        dropouts = subject.record(subject.inputs, training=False, faithful=True).recorder.dropouts
         seen = f"after `eval()`, two runs on the same input differ by {moved:.2g}"
         raise Bug(seen, next(iter(dropouts), None))
     return "in eval mode, the same input gives the same output"
+
+
+def not_finite(subject: Subject) -> str:
+    logits = subject.logits(subject.inputs, training=False, faithful=True)
+    # A token that must never be produced may have a logit of -inf, but not all of them may.
+    if broken := int((~logits.amax(-1).isfinite()).sum()):
+        ops = subject.record(subject.inputs, training=False, faithful=True).ops
+        raise Bug(
+            f"{broken} of {logits[..., 0].numel()} outputs are NaN or infinite, with no padding",
+            next((op for op in ops if op.value.isnan().any()), None),
+        )
+    return "the output is finite"

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 
 import torch
 from msgspec.structs import replace as replace_result
+from torch import nn
 
 from tracer import limits
+from tracer.config.load import Loaded, load_model
 from tracer.coursework.probes import attention, behaviour, native, order, parameters, wiring
 from tracer.coursework.probes.catalogue import PROBES
 from tracer.coursework.probes.subject import Subject
@@ -19,7 +21,7 @@ from tracer.tracing.foreign.construct import Built, build, spell_call
 from tracer.tracing.foreign.discover import find_call
 from tracer.tracing.foreign.failure import FAILURES, Crash, contained, describe, is_out_of_memory
 from tracer.tracing.foreign.load import load
-from tracer.tracing.foreign.preserve import private_copy, random_state_kept
+from tracer.tracing.foreign.preserve import private_copy, random_state_kept, tensors
 
 _PROBES: tuple[Callable[[Subject], str], ...] = (
     parameters.unregistered_parameters,
@@ -39,10 +41,12 @@ _PROBES: tuple[Callable[[Subject], str], ...] = (
     behaviour.future_leak,
     behaviour.padding_leak,
     behaviour.dropout_in_eval,
+    behaviour.not_finite,
 )
 
 
 def examine(target: object, args: Mapping[str, object], against: str | None) -> Report:
+    model = load_model(against) if against else None
     with random_state_kept(), contained(), torch.inference_mode(False), torch.enable_grad():
         found = load(target)
         subject = (
@@ -54,7 +58,15 @@ def examine(target: object, args: Mapping[str, object], against: str | None) -> 
             results, notes = _after_crash(crash), []
         else:
             results, notes = _probe(built, call, twin), list(_notes(built, call))
+        if model:
+            results.append(_against(found, args, model))
     return Report(subject, _cause_first(results), tuple(notes))
+
+
+def _against(found: object, args: Mapping[str, object], model: Loaded) -> Result:
+    from tracer.coursework.probes.against import config_mismatch  # it imports our own model
+
+    return _verdict("config_mismatch", lambda: config_mismatch(found, args, model))
 
 
 def _prepare(found: object, args: Mapping[str, object]) -> tuple[Built, Call, Built | None]:
@@ -62,7 +74,7 @@ def _prepare(found: object, args: Mapping[str, object]) -> tuple[Built, Call, Bu
     try:
         return _build(found, args, own_widths=False)
     except Crash as crash:
-        if isinstance(found, torch.nn.Module) or is_out_of_memory(crash.error):
+        if isinstance(found, nn.Module) or is_out_of_memory(crash.error):
             raise
         try:
             return _build(found, args, own_widths=True)
@@ -74,7 +86,7 @@ def _build(
     found: object, args: Mapping[str, object], own_widths: bool
 ) -> tuple[Built, Call, Built | None]:
     built = build(found, args, own_widths=own_widths)
-    count = sum(weight.numel() for weight in built.module.parameters())
+    count = sum(t.numel() for t in tensors(built.module).values() if isinstance(t, nn.Parameter))
     if count > limits.PROBED_PARAMS:
         raise InputError(
             f"{built.name} has {count:,} parameters, and the limit for a check is "
@@ -83,11 +95,11 @@ def _build(
     # A builder may hand out one instance every time, and that is the user's too.
     twin = None if built.live else build(found, args, own_widths=own_widths, seed=1)
     if not twin or twin.module is built.module:
-        built, twin = replace(built, module=_copy(built)), None
+        built, twin = replace(built, module=_copy(built), live=False), None
     return built, find_call(built), twin
 
 
-def _copy(built: Built) -> torch.nn.Module:
+def _copy(built: Built) -> nn.Module:
     try:
         return private_copy(built.module)
     except FAILURES as error:
@@ -95,19 +107,15 @@ def _copy(built: Built) -> torch.nn.Module:
 
 
 def _probe(built: Built, call: Call, twin: Built | None) -> list[Result]:
-    results = [
-        _verdict(probe.__name__, partial(probe, call))
-        for probe in (native.crash, native.not_finite)
-    ]
-    subject = cache(lambda: Subject(built, call, twin, resizable=results[0].status == "pass"))
-    return results + [_verdict(p.__name__, lambda: p(subject())) for p in _PROBES]  # noqa: B023
+    crash = _verdict("crash", lambda: native.crash(call))  # first, while the weights are its own
+    subject = cache(lambda: Subject(built, call, twin))
+    return [crash, *(_verdict(p.__name__, lambda: p(subject())) for p in _PROBES)]  # noqa: B023
 
 
 def _after_crash(crash: Crash) -> list[Result]:
     if is_out_of_memory(crash.error):
         raise MemoryError from None
-    names = [probe.__name__ for probe in (*_PROBES, native.not_finite)]
-    unchecked = [Result(name, "not_checked", "the model doesn't run") for name in names]
+    unchecked = [Result(p.__name__, "not_checked", "the model doesn't run") for p in _PROBES]
     return [_failure("crash", crash.seen, crash.location), *unchecked]
 
 

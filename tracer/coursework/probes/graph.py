@@ -133,6 +133,8 @@ def readers(ops: Iterable[Op]) -> list[Op]:
 
 def gradient(end: Op, cells: Tensor, start: Op, vary: bool = False) -> Tensor:
     """Of the sum of some cells of `end`. Varied weights stop a norm from cancelling it."""
+    if not (end.value.requires_grad and start.value.requires_grad):  # the model detached it
+        return torch.zeros_like(start.value)
     chosen = end.value[cells]
     if vary:
         chosen = chosen * torch.arange(1, len(chosen) + 1).sqrt()

@@ -1,15 +1,14 @@
-"""Probes that run the model as its author would: own weights, own dtype, nothing intercepted."""
+"""The probe that runs the model as its author would: its own weights and dtype, unwatched."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 
-from tracer.coursework.probes.verdicts import Bug
 from tracer.tracing.foreign.calling import Call, Inputs
 from tracer.tracing.foreign.discover import ForwardCrash
 from tracer.tracing.foreign.failure import FAILURES, Crash
-from tracer.tracing.foreign.preserve import preserved
+from tracer.tracing.foreign.preserve import preserved, tensors
 
 
 def crash(call: Call) -> str:
@@ -32,7 +31,7 @@ def _forward(call: Call, inputs: Inputs) -> torch.Tensor:
 
 def _train(call: Call) -> None:
     logits = _forward(call, call.sample())
-    weights = [weight for weight in call.module.parameters() if weight.requires_grad]
+    weights = [weight for weight in tensors(call.module).values() if weight.requires_grad]
     try:
         if weights and logits.requires_grad:
             torch.autograd.grad(logits.sum(), weights, retain_graph=True, allow_unused=True)
@@ -47,17 +46,5 @@ def _other_sizes(call: Call) -> Iterator[tuple[Call, Inputs]]:
     if len(names) == 3:  # attention(query, key, value) is for cross-attention too
         query = next(name for name in names if name[0] in "qQ")
         vocabs = {**call.vocabs, "target": None}
-        cross = replace(call, roles={**call.roles, query: "target"}, vocabs=vocabs, causal=False)  # type: ignore[arg-type]
+        cross = replace(call, roles={**call.roles, query: "target"}, vocabs=vocabs, causal=False)
         yield cross, cross.sample()
-
-
-def not_finite(call: Call) -> str:
-    with preserved(call.module), torch.no_grad():
-        call.module.eval()
-        logits = call(call.sample())
-    # A token that must never be produced may have a logit of -inf, but not all of them may.
-    if broken := int((~logits.amax(-1).isfinite()).sum()):
-        raise Bug(
-            f"{broken} of {logits[..., 0].numel()} outputs are NaN or infinite, with no padding in the input"
-        )
-    return "the output is finite"

@@ -8,23 +8,33 @@ from torch import Tensor
 from tracer.coursework.probes.anatomy import Attention
 from tracer.coursework.probes.attention import attentions
 from tracer.coursework.probes.graph import MULTIHEAD, only, sources
-from tracer.coursework.probes.subject import Run, Subject, gap, side_of
+from tracer.coursework.probes.run import Run, gap, side_of
+from tracer.coursework.probes.subject import Subject
 from tracer.coursework.probes.verdicts import Bug, CannotCheck, DoesNotApply
 from tracer.tracing.foreign.calling import Inputs
 from tracer.tracing.foreign.masks import Side
+from tracer.tracing.foreign.sizes import settings
 
 _WATCHED = 3  # a position with two before it, close enough for a narrow window
 _ENCODES_POSITIONS = re.compile(r"pos(?!ition_?wise)|sinus|rotary|rope|^pe$", re.IGNORECASE)
 
 
 def no_positions(subject: Subject) -> str:
-    if not subject.reads_tokens or not subject.anatomy.sublayers:
-        if subject.anatomy.sublayers or not _ENCODES_POSITIONS.search(subject.built.name):
+    if not subject.is_whole or not subject.anatomy.sublayers:
+        says_so = _ENCODES_POSITIONS.search(subject.built.name) or "max_len" in subject.built.sizes
+        if subject.anatomy.sublayers or not says_so:
             raise DoesNotApply("positions are not this part's job")
         return _check_encoding(subject)
-    for side, vocab in subject.call.vocabs.items():
-        if vocab:
-            _check_stack(subject, side)
+    stated = settings(subject.module)
+    style = stated.get("positions")
+    styles = {"source": stated.get("encoder_positions") or style, "target": style}
+    sides = [
+        side for side, vocab in subject.call.vocabs.items() if vocab and styles[side] != "none"
+    ]
+    if not sides:
+        raise DoesNotApply("it has no tokens to reorder, or its config asks for no positions")
+    for side in sides:
+        _check_stack(subject, side)
     return "the first layer can tell the order of its tokens"
 
 
@@ -76,7 +86,7 @@ def causal_encoder(subject: Subject) -> str:
     call = subject.call
     if not call.two_stacks and call.causal is not False:
         raise DoesNotApply("it is not an encoder")
-    if call.two_stacks and not call.vocabs["source"]:
+    if call.two_stacks and not call.vocabs["source"] and not call.signal:
         raise DoesNotApply("it has no encoder")
     seen = [
         (attention, visible)

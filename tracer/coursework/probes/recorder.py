@@ -3,6 +3,7 @@
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from tracer.coursework.probes.graph import FUSED, MULTIHEAD, ModuleCall, Op, upstream
+from tracer.tracing.foreign.calling import Call
 from tracer.tracing.foreign.failure import user_line
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
@@ -28,9 +30,9 @@ _FIRST_ONLY = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
 class Steady(TorchFunctionMode):
     """Exact arithmetic and no dropout, so that any difference between two runs means something."""
 
-    def __init__(self, dropout: bool = False) -> None:
+    def __init__(self, faithful: bool = False) -> None:
         super().__init__()
-        self.dropout = dropout
+        self.faithful = faithful  # keep dropout, and let NaNs happen
 
     def __torch_function__(
         self,
@@ -42,17 +44,20 @@ class Steady(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in ("float", "half", "bfloat16"):
             func = Tensor.double
-        kept = 1 if _is_in_place(name) else 0
-        args = [*args[:kept], *map(_widened, args[kept:])]
-        options = {key: _widened(value) for key, value in (kwargs or {}).items()}
+        args, options = list(args), dict(kwargs or {})
         if name == FUSED:
             options = dict(zip(_FUSED_ARGUMENTS, args, strict=False)) | options
             args = [options.pop(key) for key in _FUSED_ARGUMENTS[:3]]
-        if not self.dropout and drops(name, args, options):
+        if not self.faithful and drops(name, args, options):
             if name not in (FUSED, MULTIHEAD):
                 return args[0]
             options |= {"dropout_p": 0.0} if name == FUSED else {"training": False}
-        result = _softmax(func, args, options) if name == "softmax" else func(*args, **options)
+        kept = 1 if _is_in_place(name) else 0
+        wide: list[Any] = [*args[:kept], *map(_widened, args[kept:])]
+        if name == "softmax" and wide and not self.faithful:
+            # A row with every key at -inf would give NaN, and hide all other bugs behind it.
+            wide[0] = wide[0].clamp(min=-1e300)
+        result = func(*wide, **{key: _widened(value) for key, value in options.items()})
         return self.seen(name, args, options, result)
 
     def seen(self, name: str, args: list[Any], options: dict[str, Any], result: Any) -> Any:
@@ -75,13 +80,6 @@ def _widened(value: object) -> object:
     return list(map(_widened, value)) if type(value) is list else value
 
 
-def _softmax(func: Callable[..., Tensor], args: list[Any], options: dict[str, Any]) -> Tensor:
-    """A row with every key masked would give NaN, and hide all other bugs behind it."""
-    if args:
-        args = [args[0].clamp(min=-1e300), *args[1:]]
-    return func(*args, **options)
-
-
 def drops(name: str, args: Sequence[Any], options: Mapping[str, Any]) -> bool:
     """Whether this call applies dropout."""
     if name == FUSED:
@@ -97,12 +95,13 @@ def drops(name: str, args: Sequence[Any], options: Mapping[str, Any]) -> bool:
 class Recorder(Steady):
     """Builds the graph of one pass."""
 
-    def __init__(self, inputs: Mapping[str, Tensor], dropout: bool = False) -> None:
-        super().__init__(dropout)
+    def __init__(self, inputs: Mapping[str, Tensor], faithful: bool = False) -> None:
+        super().__init__(faithful)
         self.calls: list[ModuleCall] = []
         self.ops: list[Op] = []
         self.dropouts: list[Op] = []
         self.compared: list[int] = []  # the ids that source tokens are compared with
+        self.unseen: set[int] = set()  # tensors that were computed, but not before our eyes
         self._made: dict[int, Op] = {}
         self._alive: list[Tensor] = []  # so that no id is used twice
         for side, tensor in inputs.items():
@@ -112,6 +111,7 @@ class Recorder(Steady):
     def op(self, tensor: Tensor) -> Op:
         """The operation that made a tensor."""
         if id(tensor) not in self._made:
+            self.unseen |= set() if tensor.is_leaf else {id(tensor)}
             weights = frozenset([id(tensor)] if tensor.requires_grad else [])
             self._bind(tensor, Op("leaf", tensor, weights=weights))
         return self._made[id(tensor)]
@@ -137,6 +137,8 @@ class Recorder(Steady):
         operands = tuple(map(self.op, given[:1] if name in _FIRST_ONLY else given))
         if name.strip("_") in ("eq", "ne") and type(args[-1]) is int and _is_source(operands[0]):
             self.compared.append(args[-1])
+        if name == MULTIHEAD:
+            options = {"heads": args[4], **options}
         for tensor in outputs:
             op = self._record(name.strip("_"), tensor, operands, options)
             if drops(name, args, options):
@@ -179,7 +181,9 @@ class Recorder(Steady):
 
 
 def _here() -> str | None:
-    return user_line(traceback.walk_stack(sys._getframe()))
+    """The user's line that is running, within the model: not the one that asked for the check."""
+    frames = traceback.walk_stack(sys._getframe())
+    return user_line(takewhile(lambda frame: frame[0].f_code is not Call.run.__code__, frames))
 
 
 def _is_source(op: Op) -> bool:

@@ -1,17 +1,16 @@
 """The model under examination: our own copy, in float64, with its weights drawn afresh."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tracer.coursework.probes.anatomy import Anatomy
-from tracer.coursework.probes.graph import Op
-from tracer.coursework.probes.recorder import Recorder, Steady
+from tracer.coursework.probes.run import Run, compute, gap, record
 from tracer.coursework.probes.verdicts import CannotCheck
 from tracer.tracing.foreign.calling import Call, Inputs
 from tracer.tracing.foreign.construct import Built
@@ -19,59 +18,12 @@ from tracer.tracing.foreign.failure import FAILURES
 from tracer.tracing.foreign.masks import Side
 from tracer.tracing.foreign.preserve import submodules, tensors
 
-TOLERANCE = 1e-6  # float64 rounds near 1e-15, and the faintest real leak is near 1e-3
-
-
-def gap(one: Tensor, other: Tensor) -> float:
-    """The largest difference between two tensors, or 0 if rounding can explain it."""
-    one, other = (t.detach().nan_to_num(0, 0, 0) for t in (one, other))
-    largest = float((one - other).abs().max())
-    return largest if largest > TOLERANCE * float(one.abs().median() + other.abs().median()) else 0
-
-
-@dataclass
-class Run:
-    """One recorded pass."""
-
-    inputs: Inputs
-    result: object  # all that the model returned
-    logits: Tensor
-    recorder: Recorder
-    ops: list[Op]  # the data that leads to the logits
-    sequence_first: bool
-
-    @cached_property
-    def anatomy(self) -> Anatomy:
-        return Anatomy(self.ops)
-
-    def by_position(self, op: Op, tensor: Tensor | None = None) -> Tensor | None:
-        """An op's value, or a tensor shaped like it, as (batch, length, width) if it can be."""
-        tensor = op.value if tensor is None else tensor
-        batch, length = self.inputs.of(side_of(op)).shape[:2]
-        if tensor.ndim == 2 and len(tensor) == batch * length:
-            tensor = tensor.reshape(
-                *((length, batch) if self.sequence_first else (batch, length)), -1
-            )
-        lengths = (self.inputs.source.shape[1], self.inputs.of("target").shape[1])
-        if tensor.ndim != 3 or tensor.shape[2] in lengths:
-            return None
-        layouts = (tensor, tensor.transpose(0, 1))
-        return next((t for t in layouts if len(t) == batch and 0 <= length - t.shape[1] <= 1), None)
-
-    def last(self, name: str) -> Op | None:
-        return next((op for op in self.ops[::-1] if op.name == name), None)
-
-
-def side_of(op: Op) -> Side:
-    return "target" if "target" in op.sides else "source"
-
 
 class Subject:
     """Takes over `call.module`, which must not be the user's own."""
 
-    def __init__(self, built: Built, call: Call, twin: Built | None, resizable: bool) -> None:
+    def __init__(self, built: Built, call: Call, twin: Built | None) -> None:
         self.built, self.call = built, call
-        self.resizable = resizable  # it runs at other batch sizes and lengths
         self.module = call.module
         self.parts = submodules(self.module)
         self.trainable = {n: p for n, p in self.module.named_parameters() if p.requires_grad}
@@ -92,17 +44,16 @@ class Subject:
             if not tensor.is_floating_point() or not tensor.is_leaf:
                 continue
             # A plain tensor that another seed changes is a weight that was never registered.
-            is_stray = id(tensor) not in buffers and not torch.equal(
-                tensor, twins.get(path, tensor)
+            is_random = not torch.equal(tensor, twins.get(path, tensor))
+            is_weight = isinstance(tensor, nn.Parameter) or (
+                is_random and id(tensor) not in buffers
             )
             tensor.data = tensor.detach().double()
             if tensor.requires_grad:
                 noise = torch.randn(tensor.shape, generator=generator, dtype=torch.float32).double()
                 is_matrix = tensor.squeeze().ndim > 1
                 tensor.data = noise / self.call.width**0.5 if is_matrix else tensor.data + noise / 5
-            tensor.requires_grad_(
-                tensor.requires_grad or is_stray or isinstance(tensor, torch.nn.Parameter)
-            )
+            tensor.requires_grad_(tensor.requires_grad or is_weight)
 
     def _repeats(self) -> bool:
         try:
@@ -110,39 +61,24 @@ class Subject:
         except FAILURES:
             return False
 
-    @contextmanager
-    def _running(self, training: bool | None, seed: int) -> Iterator[None]:
-        self.module.train(self.training if training is None else training)
-        torch.default_generator.manual_seed(seed)
-        default = torch.get_default_dtype()
-        torch.set_default_dtype(torch.float64)
-        try:
-            yield
-        finally:
-            torch.set_default_dtype(default)
-
     def logits(
-        self, inputs: Inputs, *, training: bool | None = None, dropout: bool = False, seed: int = 0
+        self, inputs: Inputs, *, training: bool | None = None, faithful: bool = False, seed: int = 0
     ) -> Tensor:
-        with self._running(training, seed), torch.no_grad(), Steady(dropout):
-            return self.call(inputs)
+        self.module.train(self.training if training is None else training)
+        return compute(self.call, inputs, faithful, seed)
 
-    def record(self, inputs: Inputs, *, training: bool | None = None, dropout: bool = False) -> Run:
-        given = {side: inputs.of(side).detach() for side in self.call.vocabs}
-        for tensor in given.values():
-            tensor.requires_grad_(tensor.is_floating_point())
-        inputs = replace(inputs, **given)  # type: ignore[misc]
-        recorder = Recorder({**given}, dropout)
-        with ExitStack() as hooks, self._running(training, 0):
-            for path, part in self.parts.items():
-                for hook in recorder.follow(path, part):
-                    hooks.enter_context(hook)
-            with recorder:
-                result = self.call.run(inputs)
-                logits = self.call.read(result, inputs)
-        return Run(
-            inputs, result, logits, recorder, recorder.graph(logits), self.call.sequence_first
-        )
+    def resizes(self, inputs: Inputs) -> bool:
+        """Whether a run at these other sizes can be compared with the usual one."""
+        with suppress(*FAILURES):  # a crash is not this probe's to report
+            self.logits(inputs)
+            return self.repeatable
+        return False
+
+    def record(
+        self, inputs: Inputs, *, training: bool | None = None, faithful: bool = False
+    ) -> Run:
+        self.module.train(self.training if training is None else training)
+        return record(self.call, inputs, faithful)
 
     @cached_property
     def base(self) -> Run:
@@ -150,18 +86,23 @@ class Subject:
 
     @property
     def anatomy(self) -> Anatomy:
+        held = {id(tensor) for tensor in tensors(self.module).values()}
+        if self.base.recorder.unseen - held:
+            raise CannotCheck("part of it is compiled, so its operations can't be followed")
         return self.base.anatomy
 
     @property
-    def reads_tokens(self) -> bool:
-        return any(self.call.vocabs.values())
+    def is_whole(self) -> bool:
+        """Whether it is a whole model. A part reads vectors."""
+        return any(self.call.vocabs.values()) or bool(self.call.signal)
 
     @property
     def pad(self) -> int | None:
-        """The source's padding id: the one that it compares tokens with, or that it states."""
+        """The source's padding id: the one that it states, or that it compares tokens with."""
         if not self.call.vocabs["source"]:
             return None
-        return next(iter(self.base.recorder.compared), self.call.pad)
+        stated = self.call.pad
+        return next(iter(self.base.recorder.compared), None) if stated is None else stated
 
     def states(self, inputs: Inputs, training: bool | None = None) -> Tensor:
         """The logits by position; or, if there is one set a row, the last vectors before them."""
@@ -189,5 +130,6 @@ class Subject:
     def changed(self, side: Side, *index: slice | int) -> Inputs:
         """The usual inputs, with other tokens at this index."""
         tokens = self.inputs.of(side).clone()
-        tokens[index] = tokens.roll(1, 1)[index]  # neighbours always differ
+        fresh = self.call.sample(seed=1).of(side)
+        tokens[index] = fresh.where(fresh != tokens, tokens.roll(1, 1))[index]  # neighbours differ
         return self.edited(side, lambda _: tokens)

@@ -2,7 +2,7 @@
 
 import re
 
-from tracer.coursework.probes.anatomy import Sublayer, widens
+from tracer.coursework.probes.anatomy import Attention, Sublayer, widens
 from tracer.coursework.probes.graph import ModuleCall, Op, downstream, flow, readers, upstream
 from tracer.coursework.probes.subject import Subject
 from tracer.coursework.probes.verdicts import Bug, CannotCheck, DoesNotApply
@@ -20,7 +20,7 @@ def _layers(subject: Subject) -> list[Sublayer]:
     """The sublayers, if this is a model or a layer: a lone part needs no residual or norm."""
     sublayers = subject.anatomy.sublayers
     is_layer = len({sublayer.kind for sublayer in sublayers}) > 1
-    if not subject.reads_tokens and not is_layer:
+    if not subject.is_whole and not is_layer:
         raise DoesNotApply("it is a single part, not a layer")
     if not sublayers:
         raise CannotCheck("found no attention and no feed-forward")
@@ -96,7 +96,7 @@ def missing_norm(subject: Subject) -> str:
     ran = {call.path for op in subject.base.ops for call in op.calls}
     kinds = {path: type(part).__name__ for path, part in subject.parts.items() if path not in ran}
     idle = [path for path, kind in kinds.items() if kind.endswith("Norm")]
-    for sublayer in sublayers[::-1] if idle and subject.reads_tokens else []:
+    for sublayer in sublayers[::-1] if idle and subject.is_whole else []:
         if sublayer.total and (reading := readers(_unnormed(sublayer.total))):
             seen = f"the stack's output is read with no norm, and {idle[0]} never runs"
             raise Bug(seen, reading[0])
@@ -113,7 +113,7 @@ def _is_normed(subject: Subject, sublayer: Sublayer) -> bool:
 def missing_activation(subject: Subject) -> str:
     feed_forwards = subject.anatomy.feed_forwards
     if not feed_forwards:
-        refusal = CannotCheck if subject.reads_tokens else DoesNotApply
+        refusal = CannotCheck if subject.is_whole else DoesNotApply
         raise refusal("found no feed-forward")
     for feed_forward in feed_forwards:
         hidden = upstream(feed_forward.output.inputs[0], lambda op: op.is_product)
@@ -128,14 +128,21 @@ def _is_linear(op: Op) -> bool:
     return bool(_LINEAR.fullmatch(op.name)) and not is_square
 
 
+def _identity(weight: Op) -> object:
+    """Slices of one stacked parameter are different weights, so the values count too."""
+    return weight.weights, float(weight.value.detach().sum())
+
+
 def shared_layers(subject: Subject) -> str:
+    queries: dict[object, Attention] = {}
+    for head in subject.anatomy.attentions:
+        key = head.output, *map(_identity, head.first.learned)
+        if head.first.learned and queries.setdefault(key, head).first is not head.first:
+            raise Bug("one head's weights serve for all the heads", head.first)
     owners: dict[object, Sublayer] = {}
     for sublayer in _layers(subject):
         for weight in sublayer.weights:
-            # Slices of one stacked parameter are different weights, so the values count too.
-            first = owners.setdefault(
-                (weight.weights, float(weight.value.detach().sum())), sublayer
-            )
+            first = owners.setdefault(_identity(weight), sublayer)
             if first is not sublayer and sublayer.first in downstream(first.output):
                 stated = (key for key, value in settings(subject.module).items() if value)
                 if _SHARES.search(" ".join([subject.built.name.lower(), *stated])):

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from tracer.tracing.foreign.construct import parameters
 from tracer.tracing.foreign.masks import Mask, Side
 
-Role = Literal["source", "target", "labels", "positions", "zero"]
+Role = Literal["source", "target", "labels", "segments", "positions", "zero"]
 
+STARRED = "*valid_lens"  # Dive into Deep Learning passes the source's lengths through *args
 _CROSS = re.compile(r"mem|cross|dec_?enc|enc_?dec|src_tgt|tgt_src")
 
 
@@ -43,6 +44,8 @@ class Call:
     sequence_first: bool = False
     causal: bool | None = None  # whether the last stack is meant to be; None if nothing tells
     pad: int | None = None
+    signal: tuple[int, ...] = ()  # one example's shape, if the source is an image or a sound
+    heads: int = 0  # if it is a bare attention that takes its inputs already split into heads
     fixed: Mapping[str, object] = field(default_factory=dict)  # arguments to pass as they are
 
     @property
@@ -58,6 +61,11 @@ class Call:
         """The logits as (batch, length, vocab), or as (batch, vocab) if there is one a row."""
         return self.read(self.run(inputs), inputs)
 
+    def extent(self, inputs: Inputs, side: Side) -> tuple[int, int]:
+        """The batch size, and how many positions this side has."""
+        batch, length = inputs.of(side).shape[:2]
+        return batch, self.lengths["source"] if self.signal and side == "source" else length
+
     def sample(
         self, batch: int = 0, source_len: int = 0, target_len: int = 0, seed: int = 0
     ) -> Inputs:
@@ -65,17 +73,18 @@ class Call:
         generator = torch.Generator().manual_seed(seed)
         batch = batch or self.lengths["batch"]
         lengths = {"source": source_len, "target": target_len}
-        return Inputs(
-            *(
-                self._draw(vocab, batch, lengths[side] or self.lengths[side], generator)
-                for side, vocab in self.vocabs.items()
-            )
+        rows = (
+            self._draw(side, batch, lengths[side] or self.lengths[side], generator)
+            for side in self.vocabs
         )
+        return Inputs(*rows)
 
-    def _draw(self, vocab: int | None, batch: int, length: int, rng: torch.Generator) -> Tensor:
+    def _draw(self, side: Side, batch: int, length: int, rng: torch.Generator) -> Tensor:
         weight = next((p for p in self.module.parameters() if p.is_floating_point()), torch.ones(0))
+        vocab = self.vocabs[side]
         if vocab is None:
-            return torch.randn(batch, length, self.width, generator=rng).to(weight)
+            shape = self.signal or (length, self.width)
+            return torch.randn(batch, *shape, generator=rng).to(weight.device, weight.dtype)
         # The first few ids and the last are often special, and neighbours must differ.
         ids = [i for i in range(4 if vocab > 12 else 0, min(vocab - 1, 1000)) if i != self.pad]
         order = torch.rand(batch, len(ids), generator=rng).argsort()
@@ -96,25 +105,31 @@ class Call:
             function: Callable[..., object] = (
                 self.module if method == "forward" else getattr(self.module, method)
             )
-            result = function(**passed)
+            if STARRED in given:
+                result = function(*passed.values(), given[STARRED])
+            else:
+                result = function(**passed)
         return getattr(self.module, self.head)(next(floats(result))) if self.head else result
 
     def arguments(self, inputs: Inputs) -> dict[str, object]:
         """The model's arguments, by its own names."""
         last = inputs.of(self.last)
-        values: dict[Role, object] = {
-            "source": self._laid_out(inputs.source),
-            "target": self._laid_out(inputs.of("target")),
-            "labels": self._laid_out(last.roll(-1, 1)),
-            "positions": torch.arange(last.shape[1], device=last.device).repeat(len(last), 1),
-            "zero": 0,
+        values: dict[Role, Callable[[], object]] = {
+            "source": lambda: self._laid_out(inputs.source),
+            "target": lambda: self._laid_out(inputs.of("target")),
+            "labels": lambda: self._laid_out(last.roll(-1, 1)),
+            "segments": lambda: self._laid_out(torch.zeros_like(last)),
+            "positions": lambda: torch.arange(last.shape[1]).to(last.device).repeat(len(last), 1),
+            "zero": lambda: 0,
         }
-        given = {name: values[role] for name, role in self.roles.items()}
+        given = {name: values[role]() for name, role in self.roles.items()}
         return given | {mask.name: self._mask(mask, inputs) for mask in self.masks} | {**self.fixed}
 
     def _laid_out(self, tensor: Tensor) -> Tensor:
         """Always a copy: models write to their inputs."""
         tensor = tensor.transpose(0, 1) if self.sequence_first else tensor
+        if self.heads:
+            tensor = tensor.reshape(*tensor.shape[:2], self.heads, -1).transpose(1, 2)
         return tensor.clone(memory_format=torch.contiguous_format)
 
     def _mask(self, mask: Mask, inputs: Inputs) -> Tensor | None:
@@ -134,7 +149,7 @@ class Call:
 
     def read(self, result: object, inputs: Inputs) -> Tensor:
         """Find the logits in what the model returned, and put the batch first."""
-        batch, length = inputs.of(self.last).shape[:2]
+        batch, length = self.extent(inputs, self.last)
         found = [tensor for tensor in floats(result) if tensor.ndim]
         for tensor in found:
             if (logits := self._batch_first(tensor, batch, length)) is not None:
@@ -142,10 +157,14 @@ class Call:
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in found[:3]) or "no logits"
         raise Unreadable(f"it returns {shapes} for a batch of {batch} and a length of {length}")
 
+    def unflattened(self, rows: Tensor, batch: int, length: int) -> Tensor:
+        return rows.reshape(*((length, batch) if self.sequence_first else (batch, length)), -1)
+
     def _batch_first(self, tensor: Tensor, batch: int, length: int) -> Tensor | None:
+        if self.heads and tensor.ndim == 4:
+            tensor = tensor.transpose(1, 2).flatten(2)
         if tensor.ndim == 2 and len(tensor) == batch * length:  # flattened for cross-entropy
-            rows = (length, batch) if self.sequence_first else (batch, length)
-            tensor = tensor.reshape(*rows, -1)
+            tensor = self.unflattened(tensor, batch, length)
         if tensor.ndim < 3:
             return tensor.reshape(batch, -1) if len(tensor) == batch else None
         if tensor.ndim > 3:

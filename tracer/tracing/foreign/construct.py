@@ -46,10 +46,15 @@ def build(
     target: object,
     args: Mapping[str, object] | None = None,
     *,
+    sizes: Mapping[str, int] | None = None,
     own_widths: bool = False,
     seed: int = 0,
 ) -> Built:
-    """Build a class or call a builder. `own_widths` keeps its default widths and heads, if modest."""
+    """Build a class or call a builder.
+
+    `args` must all be taken. `sizes`, by our names, replace the small ones wherever they fit.
+    `own_widths` keeps the constructor's default widths and heads, if they are modest.
+    """
     if isinstance(target, nn.Module):
         if args:
             raise InputError("--arg can't change a model that is already built: name its class")
@@ -59,7 +64,7 @@ def build(
         raise InputError(f"{quote(target)} is not a model: name a class, a builder or an nn.Module")
     if _takes_tensors(target):
         return Built(Function(target), name, {}, {})
-    filler = _Filler(dict(args or {}), own_widths)
+    filler = _Filler(dict(args or {}), dict(sizes or {}), own_widths)
     with contained(), random_state_kept():
         torch.default_generator.manual_seed(seed)
         try:
@@ -98,6 +103,7 @@ class _Filler:
     """Fills a constructor's arguments and its config's, and remembers what it gave them."""
 
     args: dict[str, object]
+    wanted: dict[str, int]
     own_widths: bool
     filled: dict[str, object] = field(default_factory=dict)
     sizes: dict[str, int] = field(default_factory=dict)
@@ -122,7 +128,7 @@ class _Filler:
         own = {size: defaults[name] for name, size in meanings.items() if size in _WIDTHS}
         widths = {size: value for size, value in own.items() if size and type(value) is int}
         keep = self.own_widths and widths.get("d_model", 0) <= _MODEST_D_MODEL
-        small = small_values(widths | given if keep else given)
+        small = small_values({**(widths if keep else {}), **self.wanted, **given})
         values = {}
         for name, default in defaults.items():
             size = meanings[name]
@@ -147,7 +153,7 @@ class _Filler:
             return Parameter.empty if usual is None else usual
         if name == "device":
             return "cpu"
-        if size and _replaceable(size, default):
+        if size and (size in self.wanted or _replaceable(size, default)):
             return small[size]
         return Parameter.empty
 

@@ -1,24 +1,23 @@
 """Work out how to call a model, by trying the calls that its signature allows."""
 
 import linecache
-from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice, product
+from itertools import chain
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tracer.errors import InputError
-from tracer.tracing.foreign.calling import Call, Inputs, Unreadable
+from tracer.tracing.foreign.calling import Call, Inputs, Unreadable, is_memory
 from tracer.tracing.foreign.construct import Built, parameters
 from tracer.tracing.foreign.failure import FAILURES, Crash, contained, is_out_of_memory
 from tracer.tracing.foreign.intent import meant_to_be_causal
 from tracer.tracing.foreign.masks import HiddenScores, Mask
-from tracer.tracing.foreign.preserve import preserved, submodules
+from tracer.tracing.foreign.preserve import is_waiting, preserved, submodules
 from tracer.tracing.foreign.signature import candidates, cannot_call
 
 _HEADS = ("generator", "project", "projection", "projection_layer", "lm_head", "head", "fc_out")
-_MASK_TRIALS = 60
 
 
 class ForwardCrash(Crash):
@@ -33,15 +32,18 @@ class ForwardCrash(Crash):
 
 def find_call(built: Built) -> Call:
     """Raises ForwardCrash if the fault is the model's, and otherwise an adapter to fill in."""
+    parts = submodules(built.module).values()
+    if built.live and any(map(is_waiting, parts)):
+        raise InputError(f"{built.name} has lazy layers that we would change: run it once first")
     with preserved(built.module), contained(), torch.no_grad():
-        for part in submodules(built.module).values():
+        for part in parts:
             part.training = False
-        call = _with_head(_first_that_runs(built))
+        call = _with_labels(_with_layout(_with_head(_first_that_runs(built))))
         width = _run(call, call.sample()).shape[-1]
         causal = call.two_stacks or meant_to_be_causal(built, width == call.vocabs["source"])
         for index in range(len(call.masks)):
             call = _with_mask_form(call, index, may_be_causal=causal is not False)
-        return _with_labels(replace(_with_layout(call), causal=causal))
+        return replace(call, causal=causal)
 
 
 def _run(call: Call, inputs: Inputs, watch: HiddenScores | None = None) -> Tensor:
@@ -57,34 +59,53 @@ def _attempt(call: Call, inputs: Inputs, watch: HiddenScores | None = None) -> T
         return None
 
 
+class _Trial(NamedTuple):
+    call: Call
+    error: BaseException | None
+    progress: int  # how many of the model's operations ran
+
+
+def _try(call: Call) -> _Trial:
+    inputs, ours, watch = call.sample(), HiddenScores(), HiddenScores()
+    with ours:
+        call.arguments(inputs)
+    try:
+        _run(call, inputs, watch)
+    except FAILURES as error:
+        if is_out_of_memory(error) or isinstance(error, SystemExit | EOFError):
+            raise ForwardCrash(call, inputs, error) from None
+        return _Trial(call, error, len(watch.counts) - len(ours.counts))
+    return _Trial(call, None, len(watch.counts))
+
+
 def _first_that_runs(built: Built) -> Call:
-    failures: list[tuple[int, Call, BaseException]] = []
     calls = list(candidates(built))
-    for call in (*(_without_masks(c) for c in calls), *(v for c in calls for v in _masked(c))):
-        watch = HiddenScores()
-        try:
-            _run(call, call.sample(), watch)
-            if not _drops_target(call, calls[0]):
-                return call
-        except FAILURES as error:
-            failures.append((len(watch.counts), call, error))
-            if is_out_of_memory(error) or isinstance(error, SystemExit | EOFError):
-                break
-    likeliest = [
-        f for f in failures if (f[1].roles, f[1].vocabs) == (calls[0].roles, calls[0].vocabs)
-    ]
-    raise _refusal(built, *max(likeliest, key=lambda failure: failure[0]))
+    failed = []
+    for trial in chain(map(_try, map(_without_masks, calls)), map(_try_masks, calls)):
+        if trial.error is None and _reads_its_inputs(trial.call, calls[0]):
+            return trial.call
+        if trial.error and (trial.call.roles, trial.call.vocabs) == (
+            calls[0].roles,
+            calls[0].vocabs,
+        ):
+            failed.append(trial)
+    if not failed:
+        raise cannot_call(built, "its second argument changes nothing")
+    raise _refusal(built, max(failed, key=lambda trial: trial.progress))
 
 
-def _refusal(built: Built, progress: int, call: Call, error: BaseException) -> InputError:
-    crash = ForwardCrash(call, call.sample(), error)
+def _refusal(built: Built, trial: _Trial) -> InputError:
+    """The model's crash, unless it may well be our call that was wrong."""
+    call, error = trial.call, trial.error
+    assert error
     if isinstance(error, Unreadable):
         return cannot_call(built, str(error))
+    crash = ForwardCrash(call, call.sample(), error)
     file, _, line = (crash.location or ":0").rpartition(":")
-    guessed_masks = any(mask.required for mask in call.masks)
-    at_a_mask = guessed_masks and "mask" in f"{linecache.getline(file, int(line))} {error}"
-    guessed_input = progress == 0 and isinstance(error, RuntimeError | ValueError | TypeError)
-    is_ours = at_a_mask or (guessed_input and None in call.vocabs.values())
+    needs_masks = any(mask.required for mask in call.masks)
+    at_a_mask = needs_masks and "mask" in f"{linecache.getline(file, int(line))} {error}"
+    at_once = trial.progress <= 0 and isinstance(error, RuntimeError | ValueError | TypeError)
+    is_ours = at_a_mask or (at_once and None in call.vocabs.values())
     return cannot_call(built, str(crash)) if is_ours else crash
 
 
@@ -92,21 +113,40 @@ def _without_masks(call: Call) -> Call:
     return replace(call, masks=tuple(replace(mask, required=False) for mask in call.masks))
 
 
-def _masked(call: Call) -> Iterator[Call]:
-    """For a model that won't take None: the same form for every mask, then mixtures."""
-    forms = [
-        list(mask.forms(mask.side == call.last)) if mask.required else [mask] for mask in call.masks
-    ]
-    if any(mask.required for mask in call.masks):
-        likely = product(*(options[:6] for options in forms))
-        alike = product(*(options[6:12] or options for options in forms))
-        for masks in (*islice(likely, _MASK_TRIALS), *islice(alike, _MASK_TRIALS)):
-            yield replace(call, masks=masks)
+def _try_masks(call: Call) -> _Trial:
+    """For a model that won't take None: change one mask at a time, as long as it gets further."""
+    forms = [[*mask.forms(mask.side == call.last)] if mask.required else [] for mask in call.masks]
+    masks = tuple(next(iter(own), mask) for own, mask in zip(forms, call.masks, strict=True))
+    best, previous = _try(replace(call, masks=masks)), None
+    while best.error and best is not previous:
+        previous = best
+        for index, form in ((i, form) for i, own in enumerate(forms) for form in own):
+            trial = _try(_with_mask(best.call, index, form))
+            if trial.error is None:
+                return trial
+            best = max(best, trial, key=lambda trial: trial.progress)
+    return best
+
+
+def _with_mask(call: Call, index: int, mask: Mask) -> Call:
+    return replace(call, masks=(*call.masks[:index], mask, *call.masks[index + 1 :]))
+
+
+def _reads_its_inputs(call: Call, likeliest: Call) -> bool:
+    """A call can run and still be wrong, by one input too many or too few."""
+    if not call.two_stacks:
+        return not _drops_target(call, likeliest)
+    memory = [name for name, role in call.roles.items() if role == "source" and is_memory(name)]
+    wanted = parameters(call.module.forward)
+    if not any(name in wanted and wanted[name].default is None for name in memory):
+        return True
+    inputs = call.sample()  # one class often serves as an encoder layer and as a decoder layer
+    return not _same(_run(call, inputs), _run(call, replace(inputs, source=inputs.source.flip(0))))
 
 
 def _drops_target(call: Call, likeliest: Call) -> bool:
     """Whether a model that runs on one input has a second stack, which crashed."""
-    if call.two_stacks or not likeliest.two_stacks:
+    if not likeliest.two_stacks or next(iter(likeliest.roles.values())) == "target":
         return False
     both = replace(likeliest, sequence_first=call.sequence_first)
     length = call.lengths["source"]
@@ -144,7 +184,7 @@ def _with_labels(call: Call) -> Call:
 def _with_layout(call: Call) -> Call:
     """One stack runs on (length, batch) and on (batch, length): see which axis it mixes."""
     turned = replace(call, sequence_first=True)
-    if call.sequence_first or call.two_stacks or _attempt(turned, call.sample()) is None:
+    if call.sequence_first or call.two_stacks or call.signal or call.heads or _try(turned).error:
         return call
     (mixes, tells_apart), (turned_mixes, turned_tells_apart) = map(_across_rows, (call, turned))
     if mixes and turned_mixes:
@@ -176,8 +216,7 @@ def _with_mask_form(call: Call, index: int, may_be_causal: bool) -> Call:
             break
     if not running and not mask.required:  # then it is always None
         running = [replace(mask, layout="")]
-    masks = (*call.masks[:index], *(running or [mask])[:1], *call.masks[index + 1 :])
-    return replace(call, masks=masks)
+    return _with_mask(call, index, running[0] if running else mask)
 
 
 def _effect(call: Call, mask: Mask, inputs: Inputs, shape: torch.Size) -> int | None:

@@ -1,6 +1,7 @@
 """Running other people's code: keep it off our streams, and say where it went wrong."""
 
 import io
+import os
 import sys
 import traceback
 import warnings
@@ -15,6 +16,7 @@ from tracer.errors import InputError
 FAILURES = (Exception, SystemExit)
 """All that a user's code can raise, short of Ctrl-C."""
 
+_NO_COMPILE = "TORCHDYNAMO_DISABLE"  # torch.compile would take minutes, and hide every step
 _PLUMBING = (
     "torch.",
     "tracer.tracing.",
@@ -74,13 +76,16 @@ def _shown(file: str, folder: Path) -> str:
 @contextmanager
 def contained() -> Iterator[None]:
     """Give the user's code no input and no arguments, and keep its prints out of our results."""
-    stdin, argv = sys.stdin, sys.argv
+    stdin, argv, compiles = sys.stdin, sys.argv, _NO_COMPILE not in os.environ
     sys.stdin, sys.argv = io.StringIO(), argv[:1]
+    os.environ.setdefault(_NO_COMPILE, "1")
     try:
         with redirect_stdout(_Nowhere()), warnings.catch_warnings(action="ignore"):
             yield
     finally:
         sys.stdin, sys.argv = stdin, argv
+        if compiles:
+            os.environ.pop(_NO_COMPILE, None)
 
 
 class _Nowhere(io.StringIO):

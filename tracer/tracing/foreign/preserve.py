@@ -8,6 +8,7 @@ from random import getstate, setstate
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 
 def holdings(module: nn.Module) -> Iterator[tuple[str, nn.Module | Tensor]]:
@@ -50,8 +51,13 @@ def submodules(module: nn.Module) -> dict[str, nn.Module]:
 
 
 def tensors(module: nn.Module) -> dict[str, Tensor]:
-    """Parameters, buffers and plain tensor attributes."""
-    return {path: held for path, held in holdings(module) if isinstance(held, Tensor)}
+    """Parameters, buffers and plain tensor attributes, but not lazy ones that have no shape yet."""
+    return {path: t for path, t in holdings(module) if isinstance(t, Tensor) and not is_lazy(t)}
+
+
+def is_waiting(module: nn.Module) -> bool:
+    """Whether this is a lazy layer, which its first forward pass changes for good."""
+    return any(map(is_lazy, module.parameters(recurse=False)))
 
 
 @contextmanager
@@ -72,7 +78,8 @@ def preserved(module: nn.Module) -> Iterator[None]:
 
     Parameters are not copied, so don't write to them: take a `private_copy` for that.
     """
-    attributes = [(vars(part), dict(vars(part))) for part in submodules(module).values()]
+    parts = [part for part in submodules(module).values() if not is_waiting(part)]
+    attributes = [(vars(part), dict(vars(part))) for part in parts]
     containers = [
         (value, copy.copy(value))
         for _, saved in attributes

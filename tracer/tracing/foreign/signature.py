@@ -1,18 +1,21 @@
 """Read a model's signature: the calls that it may be asking for, the likeliest first."""
 
+import inspect
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from inspect import Parameter
-from itertools import product
+from itertools import count
 
 from torch import nn
 
+from tracer.config.schema import Config
 from tracer.errors import InputError
-from tracer.tracing.foreign.calling import Call, Role, is_memory
+from tracer.tracing.foreign.calling import STARRED, Call, Role, is_memory
 from tracer.tracing.foreign.construct import Built, parameters
 from tracer.tracing.foreign.masks import MASK_NAME, Mask, Side
 from tracer.tracing.foreign.preserve import submodules, tensors
-from tracer.tracing.foreign.sizes import SMALL, unlike_any_size
+from tracer.tracing.foreign.sizes import SMALL, own_sizes
 
 _TARGET = re.compile(r"(tgt|trg|target|dec|decoder|y|out|output)(_?(x|ids|in|inputs?|tokens|seq))*")
 _LABELS = re.compile(r"targets?|labels?|y")
@@ -21,9 +24,8 @@ _SOURCE_MASK = re.compile(r"src|source|mem|cross|enc|^x_")
 _EXTRAS: dict[str, Role] = {
     "start_pos": "zero",
     "offset": "zero",
-    "positions": "positions",
-    "position_ids": "positions",
-    "token_positions": "positions",
+    **dict.fromkeys(("positions", "position_ids", "token_positions"), "positions"),
+    **dict.fromkeys(("segments", "segment_ids", "segment_info", "token_type_ids"), "segments"),
 }
 
 
@@ -44,19 +46,42 @@ def candidates(built: Built) -> Iterator[Call]:
     module = built.module
     methods = _methods(built)
     wanted = {n: p for m in methods for n, p in parameters(getattr(module, m)).items()}
-    lengths = _lengths(built)
+    signal, positions = _signal(built)
+    lengths = _lengths(built) | ({"source": positions} if signal else {})
+    plain = Call(module, {}, {}, lengths, _width(built), (), methods, pad=built.sizes.get("pad"))
     for roles in _readings(built, wanted):
-        two_stacks = "target" in roles.values()
-        masks = tuple(
-            Mask(name, _side(name, wanted, two_stacks), required=p.default is p.empty)
-            for name, p in wanted.items()
-            if _is_mask(p)
-        )
-        for vocabs, sequence_first in product(_vocabs(built, roles, methods), (False, True)):
-            yield Call(
-                module, roles, vocabs, lengths, _width(built), masks, methods,
-                sequence_first=sequence_first, pad=built.sizes.get("pad"),
-            )  # fmt: skip
+        masks = _masks(built, wanted, "target" in roles.values())
+        for vocabs in _vocabs(built, roles, methods):
+            call = replace(plain, roles=roles, vocabs=vocabs, masks=masks)
+            if signal:
+                yield replace(call, vocabs={**vocabs, "source": None}, masks=(), signal=signal)
+                continue
+            yield call
+            if len(roles) == 3 and not tensors(module):
+                yield replace(call, heads=SMALL["heads"])
+            yield replace(call, sequence_first=True)
+
+
+def _masks(built: Built, wanted: dict[str, Parameter], two_stacks: bool) -> tuple[Mask, ...]:
+    masks = tuple(
+        Mask(name, _side(name, wanted, two_stacks), required=p.default is p.empty)
+        for name, p in wanted.items()
+        if _is_mask(p)
+    )
+    kinds = [p.kind for p in inspect.signature(built.module.forward).parameters.values()]
+    is_starred = two_stacks and kinds[2:] == [Parameter.VAR_POSITIONAL]
+    return (Mask(STARRED, "source", required=True),) if is_starred else masks
+
+
+def _signal(built: Built) -> tuple[tuple[int, ...], int]:
+    """If our own model reads an image or a spectrogram: its shape, and its positions."""
+    config = getattr(built.module, "config", None)
+    if isinstance(config, Config) and (image := config.image):
+        return (image.channels, image.height, image.width), image.length
+    if isinstance(config, Config) and config.audio:
+        positions = config.for_stack("encoder").max_len or _lengths(built)["source"]
+        return (config.audio.mels, 2 * positions), positions
+    return (), 0
 
 
 def _methods(built: Built) -> tuple[str, ...]:
@@ -69,7 +94,7 @@ def _methods(built: Built) -> tuple[str, ...]:
 
 def _is_mask(parameter: Parameter) -> bool:
     is_switch = isinstance(parameter.default, int)  # such as has_mask=True, or max_len=50
-    is_other = re.search("head_mask|loss_mask", parameter.name)
+    is_other = re.search("(^|_)(head|loss)_mask", parameter.name)
     return bool(MASK_NAME.fullmatch(parameter.name.lower())) and not is_switch and not is_other
 
 
@@ -121,7 +146,8 @@ def _tables(built: Built) -> list[int]:
     return [
         part.num_embeddings
         for path, part in submodules(built.module).items()
-        if isinstance(part, nn.Embedding) and not re.search("pos|wpe|type|seg|rel", path.lower())
+        if isinstance(part, nn.Embedding)
+        and not re.search("pos|wpe|type|seg|rel|place", path.lower())
     ]
 
 
@@ -143,13 +169,9 @@ def _vocabs(
         if methods == ("forward",) and next(iter(roles.values())) == "target":
             tokens["source"] = None  # a decoder on its own, which is given the encoder's output
     vectors: dict[Side, int | None] = dict.fromkeys(tokens)
-    return (
-        [tokens]
-        if _has_tokens(built) and tables
-        else [tokens, vectors]
-        if _has_tokens(built)
-        else [vectors, tokens]
-    )
+    if not _has_tokens(built):
+        return [vectors, tokens]
+    return [tokens] if tables else [tokens, vectors]
 
 
 def _width(built: Built) -> int:
@@ -158,8 +180,19 @@ def _width(built: Built) -> int:
 
 
 def _lengths(built: Built) -> dict[str, int]:
-    lengths = unlike_any_size(built.module, {"batch": 5, "target": 7, "source": 9})
-    limit = built.sizes.get("max_len") or lengths["source"]
+    """Unlike the model's own sizes, and two apart: some models drop the target's last token."""
+    taken, lengths, least = own_sizes(built.module), {}, 5
+    for name in ("batch", "target", "source"):
+        lengths[name] = next(size for size in count(least) if size not in taken)
+        least = lengths[name] + 2
+    # Where no limit is stated, a short table may well be one of positions.
+    parts = submodules(built.module).values()
+    rows = [part.num_embeddings for part in parts if isinstance(part, nn.Embedding)]
+    limit = built.sizes.get("max_len") or min((n for n in rows if n > 5), default=least)
     if lengths["source"] > limit:
-        lengths |= {"source": limit, "target": max(limit - 2, 1)}
+        source, target = limit, max(limit - 2, 1)
+        batch = next(
+            size for size in count(3) if size not in taken and not target - 1 <= size <= source
+        )
+        lengths = {"batch": batch, "target": target, "source": source}
     return lengths

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Collection, Mapping
 
+from msgspec import Struct
+from msgspec.structs import asdict
 from torch import nn
 
 from tracer.config.spellings import canonical
@@ -117,27 +119,24 @@ def read_sizes(module: nn.Module) -> dict[str, int]:
 
 
 def settings(module: nn.Module) -> dict[str, object]:
-    """A module's plain attributes, and those of its config object."""
-    found: dict[str, object] = {}
+    """A module's plain attributes and its config's. A table's keys come as `table_key`."""
+    found = dict(vars(module))
     for holder in ("config", "cfg", "args"):
-        config = vars(module).get(holder)
-        if isinstance(config, Mapping):
-            found |= {str(key): value for key, value in config.items()}
-        elif config is not None:
-            names = (*getattr(config, "__struct_fields__", ()), *getattr(config, "__dict__", ()))
-            found |= {name: getattr(config, name) for name in names}
-    return {name: v for name, v in (vars(module) | found).items() if not name.startswith("_")}
+        for name, value in _fields(vars(module).get(holder)).items():
+            found[name] = value
+            if isinstance(value, Struct):
+                found |= {f"{name}_{key}": item for key, item in _fields(value).items()}
+    return {name: value for name, value in found.items() if not name.startswith("_")}
 
 
-def unlike_any_size(module: nn.Module, wanted: Mapping[str, int]) -> dict[str, int]:
-    """Each wanted size, raised until it differs from the others and from the model's own."""
-    taken = {size for tensor in tensors(module).values() for size in tensor.shape}
+def _fields(config: object) -> dict[str, object]:
+    if isinstance(config, Mapping):
+        return {str(key): value for key, value in config.items()}
+    return asdict(config) if isinstance(config, Struct) else getattr(config, "__dict__", {})
+
+
+def own_sizes(module: nn.Module) -> set[int]:
+    """Every number that may turn up as the size of an axis."""
     parts = submodules(module).values()
-    taken |= {value for part in parts for value in settings(part).values() if type(value) is int}
-    chosen = {}
-    for name, size in wanted.items():
-        while size in taken:
-            size += 1
-        taken.add(size)
-        chosen[name] = size
-    return chosen
+    stated = {value for part in parts for value in settings(part).values() if type(value) is int}
+    return stated | {size for tensor in tensors(module).values() for size in tensor.shape}
