@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from tracer.config.schema import Config
     from tracer.errors import InputError, ShapeError
     from tracer.model.transformer import Transformer
+    from tracer.tracing.weights.saving import save
 
 __version__ = "0.1.0"
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "cost",
     "load_config",
     "params",
+    "save",
     "trace",
 ]
 
@@ -29,6 +31,7 @@ _HOMES = {
     "ShapeError": "errors",
     "Transformer": "model.transformer",
     "load_config": "config.load",
+    "save": "tracing.weights.saving",
 }
 
 

@@ -8,4 +8,6 @@ YAML_VALUES = 5_000  # keys and values, with aliases written out
 LAYERS = 10_000
 SIZE = 10**9  # any width, length or batch
 STEPS = 10**9
+REAL_TOKENS = 2048  # that each stack reads with --weights
+MAP_WEIGHTS = 4_000_000  # attention weights kept from such a run
 TEXT_WORDS = 10_000  # in --source, --target and --prompt

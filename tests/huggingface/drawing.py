@@ -2,14 +2,19 @@
 
 import dataclasses
 import json
+import os
 import random
 import re
 
+import torch
 import transformers
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from tracer.config.huggingface.importer import FAMILIES
 
+MODEL_TYPES = sorted(FAMILIES)
+DRAWS = int(os.environ.get("TRACER_DRAWS", "1"))
+BATCH, SOURCE, TARGET = 2, 9, 7
 # Classes with two heads, or with weights for an input that the file doesn't describe.
 UNMODELLED = re.compile(
     "ForPreTraining|DoubleHeads|MaskedImage|AudioClassification|(Bart|Marian|Whisper)ForCausalLM"
@@ -25,6 +30,7 @@ UNDECLARED = {
     "partial_rotary_factor": float,
     "rotary_pct": float,
     "rope_theta": float,
+    "rotary_emb_base": float,
 }
 # Keys that would only make transformers refuse the file, or run it in some other way.
 LEFT_ALONE = re.compile(
@@ -130,7 +136,7 @@ def _sizes(rng):
         ),
         "feed_forward_proj": lambda: rng.choice(["", "gated-"]) + rng.choice(ACTIVATIONS),
         "partial_rotary_factor rotary_pct": lambda: rng.choice([0.25, 0.5, 1.0]),
-        "rope_theta": lambda: rng.choice([50.0, 1e6]),
+        "rope_theta rotary_emb_base": lambda: rng.choice([50.0, 1e6]),
         "rope_parameters": lambda: rng.choice(stretches),
         "rms_norm_eps layer_norm_eps layer_norm_epsilon": lambda: rng.choice([1e-6, 1e-2]),
         "embedding_multiplier attention_multiplier logits_scaling routed_scaling_factor": lambda: (
@@ -188,4 +194,18 @@ def build(config):
     return getattr(transformers, config.architectures[0])(config).eval()
 
 
-MODEL_TYPES = sorted(FAMILIES)
+def inputs(config, architecture):
+    """The arguments of our model, and the same ones by transformers' names."""
+    tokens = torch.randint(4, 40, (BATCH, SOURCE))
+    tokens[:, -1] = 3  # some classifiers read the end token's position
+    if image := config.image:
+        pixels = torch.randn(BATCH, image.channels, image.height, image.width)
+        return (pixels,), {"pixel_values": pixels}
+    if len(config.stacks) == 1:
+        choices = architecture.endswith("MultipleChoice")
+        return (tokens,), {"input_ids": tokens[None] if choices else tokens}
+    target = tokens[:, -TARGET:] if config.head in ("lm", "none") else tokens
+    if config.audio:
+        sound = torch.randn(BATCH, config.audio.mels, 2 * config.encoder.max_len)
+        return (sound, target), {"input_features": sound, "decoder_input_ids": target}
+    return (tokens, target), {"input_ids": tokens, "decoder_input_ids": target}

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 import re
 
 import pytest
@@ -11,21 +10,22 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import CONFIG_MAPPING
 
 from tests.huggingface.drawing import (
+    DRAWS,
     MODEL_TYPES,
+    SOURCE,
     UNMODELLED,
     build,
     classes,
     draw_file,
+    inputs,
     modelled_classes,
     read_config,
 )
 from tracer import InputError, Transformer, load_config
 from tracer.config.huggingface.importer import FAMILIES
 
-DRAWS = int(os.environ.get("TRACER_DRAWS", "1"))
-BATCH, SOURCE, TARGET = 2, 9, 7
 CANNOT_RUN = re.compile(
-    "not divisible|top_k . is more|groups of weights unused|larger than the image"
+    "not divisible|no width|top_k . is more|groups of weights unused|larger than the image"
 )
 every_family = pytest.mark.parametrize("model_type", MODEL_TYPES)
 
@@ -38,24 +38,7 @@ def counts(model):
 def assert_counts_equal(data, folder):
     with torch.device("meta"):
         ours, theirs = Transformer(load_config(data)), build(read_config(data, folder))
-    assert counts(ours) == counts(theirs), data
-
-
-def inputs(config, architecture):
-    """The arguments of our model, and the same ones by transformers' names."""
-    tokens = torch.randint(4, 40, (BATCH, SOURCE))
-    tokens[:, -1] = 3  # some classifiers read the end token's position
-    if image := config.image:
-        pixels = torch.randn(BATCH, image.channels, image.height, image.width)
-        return (pixels,), {"pixel_values": pixels}
-    if len(config.stacks) == 1:
-        choices = architecture.endswith("MultipleChoice")
-        return (tokens,), {"input_ids": tokens[None] if choices else tokens}
-    target = tokens[:, -TARGET:] if config.head in ("lm", "none") else tokens
-    if config.audio:
-        sound = torch.randn(BATCH, config.audio.mels, 2 * config.encoder.max_len)
-        return (sound, target), {"input_features": sound, "decoder_input_ids": target}
-    return (tokens, target), {"input_ids": tokens, "decoder_input_ids": target}
+    assert counts(ours) == counts(theirs), str(data)
 
 
 def flops(model, *args, **kwargs):
@@ -82,10 +65,10 @@ def test_drawn_files_with_every_head(model_type, tmp_path):
             data = draw_file(model_type, f"{seed} {name}", name)
             config, theirs = load_config(data), build(read_config(data, tmp_path))
             ours = Transformer(config).eval()
-            assert counts(ours) == counts(theirs), data
+            assert counts(ours) == counts(theirs), str(data)
             args, kwargs = inputs(config, name)
             expected, output = flops(theirs, **kwargs, output_attentions=True, use_cache=False)
-            assert flops(ours, *args)[0] == expected, data
+            assert flops(ours, *args)[0] == expected, str(data)
             if config.stacks == ("decoder",):
                 assert_same_reach(config, output.attentions)
             elif config.stacks == ("encoder",):
@@ -120,7 +103,7 @@ def test_drawn_files_with_sizes_left_out(model_type, tmp_path):
         try:
             load_config(data)
         except InputError as error:
-            assert CANNOT_RUN.search(str(error)), data
+            assert CANNOT_RUN.search(str(error)), str(data)
             continue
         assert_counts_equal(data, tmp_path)
         assert_counts_equal(json.loads(saved.to_json_string()), tmp_path)

@@ -56,4 +56,8 @@ def trace(
 def run_trace(
     model: Any, request: Request, overrides: Mapping[str, object] | None, cache: bool
 ) -> Trace:
+    if request.weights:
+        from tracer.tracing.weights.build import trace_with_weights
+
+        return trace_with_weights(model, request, overrides, cache)
     return trace_model(load_model(model, overrides), request, cache)

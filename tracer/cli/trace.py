@@ -29,6 +29,15 @@ def trace(
     steps: shared.Steps = None,
     step: Annotated[int | None, count_option("The step to show as a tree.")] = None,
     kv_cache: Annotated[bool, typer.Option("--kv-cache", help="Decode with a cache.")] = False,
+    weights: Annotated[
+        bool, typer.Option("--weights", help="Run the text through the trained weights.")
+    ] = False,
+    temperature: Annotated[
+        float | None, typer.Option(metavar="T", help="With --weights, sample each token.")
+    ] = None,
+    seed: Annotated[int | None, count_option("The seed for sampling.")] = None,
+    layer: Annotated[int | None, count_option("The layer whose attention to draw.")] = None,
+    head: Annotated[int | None, count_option("The head whose attention to draw.")] = None,
     overrides: shared.Overrides = None,
     detail: Annotated[bool, typer.Option("--detail", help="Every tensor and weight.")] = False,
     expand: Annotated[bool, typer.Option("--expand", help="Every layer, unfolded.")] = False,
@@ -41,7 +50,7 @@ def trace(
     output: shared.Output = None,
     no_cache: shared.NoCache = False,
 ) -> int:
-    """Show every sublayer's shapes and parameters, in training or inference."""
+    """Show each sublayer's shapes and parameters as data flows through."""
     from tracer import api
     from tracer.render.formats import TRACE_FORMATS, render_trace
 
@@ -59,6 +68,11 @@ def trace(
         steps=steps,
         step=step,
         kv_cache=kv_cache,
+        weights=weights,
+        temperature=temperature,
+        seed=seed,
+        layer=layer,
+        head=head,
         dtype=dtype.lower(),
         set=shared.read_overrides(overrides),
         detail=detail,

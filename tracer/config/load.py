@@ -35,7 +35,7 @@ def load_model(
     if isinstance(model, Mapping):
         return _loaded("model", dict(model), overrides)
     name = os.fspath(model)
-    path = None if name.startswith("hf:") else _locate(name, folder)
+    path = None if name.startswith("hf:") else locate(name, folder)
     with blame(name):
         if path is None:
             from tracer.config.huggingface import download_config
@@ -44,14 +44,15 @@ def load_model(
         return _loaded(name, read_data(path), overrides)
 
 
-def _locate(name: str, folder: Path) -> Path:
+def locate(name: str, folder: Path) -> Path:
     if name.lower() in preset_files():
         return preset_file(name)
     path = folder / os.path.expanduser(name)  # noqa: PTH111 (Path's raises for an unknown user)
     if name and os.path.isdir(path):  # noqa: PTH112 (Path's raises for a name that is too long)
-        if not (path / "config.json").exists():
-            raise InputError(f"{name}: this folder has no config.json")
-        return path / "config.json"
+        for file in (path / "config.json", path / "config.toml"):
+            if file.exists():
+                return file
+        raise InputError(f"{name}: this folder has no config.json or config.toml")
     if name and os.path.exists(path):  # noqa: PTH110
         return path
     if path.suffix.lower() in (".toml", ".json", ".yaml", ".yml") or len(Path(name).parts) > 1:
@@ -60,9 +61,13 @@ def _locate(name: str, folder: Path) -> Path:
     return preset_file(name)
 
 
+def is_hugging_face(data: Data) -> bool:
+    return "model_type" in data or "architectures" in data
+
+
 def _loaded(name: str, data: Data, overrides: Mapping[str, object] | None) -> Loaded:
     notes: tuple[str, ...] = ()
-    if "model_type" in data or "architectures" in data:
+    if is_hugging_face(data):
         from tracer.config.huggingface import translate
 
         data, notes = translate(data)

@@ -75,6 +75,6 @@ def _notes(trace: Trace) -> list[str]:
             f"The cache ({trace.request.dtype}) holds every earlier key and value, so a step has "
             "one query row." + " Cross-attention's K and V are computed in step 1." * crosses
         )
-    if trace.plan.target:
+    if trace.plan.target and not trace.values:
         notes.append("The words are given by --target, not predicted: no weights are loaded.")
     return notes

@@ -10,6 +10,7 @@ from tracer.render.screen import Line
 from tracer.render.steps import cache_bytes, run_counts, steps_table
 from tracer.render.tables import Table
 from tracer.render.trace_text import pass_title, shown_sizes, title, trace_rows
+from tracer.render.values import values_table
 from tracer.render.words import decoder_word
 from tracer.tracing.terms import Formula
 from tracer.tracing.trace import Trace
@@ -34,6 +35,8 @@ def trace_json(trace: Trace, view: View) -> Json:
     }
     if trace.steps:
         data |= {"steps": trace.plan.steps, "kv_cache": trace.request.kv_cache}
+    if trace.values:
+        data["values"] = trace.values
     words = {name: list(getattr(trace.plan, name)) for name in ("source", "target", "prompt")}
     return data | {key: value for key, value in (words | {"error": trace.error}).items() if value}
 
@@ -41,10 +44,10 @@ def trace_json(trace: Trace, view: View) -> Json:
 def _pass(trace: Trace, run: Pass, nodes: list[Node], view: View) -> Json:
     root = _node(run.tree, levels=0)
     root["children"] = [_node(node, (view.depth or 0) - 1) for node in nodes]
-    data = {"name": run.name, "step": run.step, "sizes": run.sizes, "flops": run.tree.flops}
+    data: Json = {"name": run.name, "step": run.step, "sizes": run.sizes, "flops": run.tree.flops}
     if run.step:
         data["kv_cache_bytes"] = cache_bytes(trace, run)
-        if trace.plan.target:
+        if trace.plan.target and not trace.values:
             data["given_token"] = decoder_word(trace, trace.plan.length_at(run.step))
     return data | {"tree": root}
 
@@ -99,7 +102,7 @@ def trace_tables(trace: Trace, view: View) -> list[Table]:
     notes = [*trace.notes, *([run_counts(trace)] if trace.steps else []), trace.error]
     found[0] = found[0]._replace(title=f"{title(trace)} ({sizes}). {found[0].title}".strip())
     found[-1] = found[-1]._replace(notes=[*found[-1].notes, *filter(None, notes)])
-    return found
+    return [*found, values_table(trace, trace.values)] if trace.values else found
 
 
 def _cells(row: Row, depth: int, run: Pass) -> list[str]:

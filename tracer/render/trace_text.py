@@ -8,6 +8,7 @@ from tracer.render.rows import Row, View, rows
 from tracer.render.screen import Line, Span, flow, line, wrap
 from tracer.render.steps import run_counts, steps_table
 from tracer.render.tree_text import tree_lines
+from tracer.render.values import values_lines
 from tracer.tracing.trace import Trace
 from tracer.tracing.tree import Node, Pass
 
@@ -42,6 +43,8 @@ def trace_lines(trace: Trace, view: View, width: int) -> Iterator[Line]:
         yield from wrap(note, width, "dim" if note is trace.method else "")
     if whole and trace.mode == "infer":
         yield from wrap(run_counts(trace), width, "bold")
+    if trace.values:
+        yield from values_lines(trace, trace.values, width)
     for text in trace.error.splitlines():
         yield from wrap(text, width, "red", rest="  ")
 

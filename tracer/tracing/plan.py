@@ -32,6 +32,11 @@ class Request(Struct, frozen=True, kw_only=True):
     step: int | None = None
     kv_cache: bool = False
     dtype: DType = "fp32"
+    weights: bool = False  # and the rest are for a run with them
+    temperature: float | None = None
+    seed: int | None = None
+    layer: int | None = None
+    head: int | None = None
 
     def __post_init__(self) -> None:
         for name, allowed in (("mode", ("train", "infer")), ("dtype", tuple(BYTES))):
@@ -41,6 +46,21 @@ class Request(Struct, frozen=True, kw_only=True):
             value, most = getattr(self, name), limits.STEPS if "step" in name else limits.SIZE
             if value is not None and not (type(value) is int and 1 <= value <= most):
                 raise InputError(f"{option(name)} must be a whole number from 1 to {most:,}")
+        self._check_real_run()
+
+    def _check_real_run(self) -> None:
+        for name in ("temperature", "seed", "layer", "head"):
+            if (value := getattr(self, name)) is None:
+                continue
+            if not self.weights:
+                raise InputError(f"{option(name)} is for a run with real values; add --weights")
+            if name != "temperature" and not (type(value) is int and 0 <= value < 2**63):
+                raise InputError(f"{option(name)} must be a whole number, 0 or more")
+        heat = self.temperature or 0
+        if type(heat) not in (int, float) or not (heat == 0 or 0.001 <= heat <= 1000):
+            raise InputError("--temperature must be 0, for argmax, or from 0.001 to 1000")
+        if self.seed is not None and not heat:
+            raise InputError("--seed is for sampling; add --temperature 1")
 
 
 class Outline(NamedTuple):

@@ -74,8 +74,8 @@ GPT2 = _ROOT.like(
     scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False,
 )
 GPTJ = _ROOT.like(
-    "GPTJ", rules.rotary,
-    fixed=_ONE_NORM | {"attention_bias": False, "rotary.interleaved": True},
+    "GPTJ", lambda file: rules.rotary_width(file, {}),
+    fixed=_ONE_NORM | {"positions": "rotary", "rotary.interleaved": True, "attention_bias": False},
     heads=_BIASED_HEADS, aliases=_ALIASES | {"hidden_size": "n_embd"},
     vocab_size=50_400, n_embd=4096, n_layer=28, n_head=16, n_inner=None, rotary_dim=64,
     activation_function="gelu_new", layer_norm_epsilon=1e-5, resid_pdrop=0.0,
@@ -92,7 +92,8 @@ GPT_NEOX = _ROOT.like(
     "GPTNeoX", rules.rotary, switch("use_parallel_residual", {"parallel": "two_norms"}),
     vocab_size=50_432, hidden_size=6144, num_hidden_layers=44, num_attention_heads=64,
     intermediate_size=24_576, hidden_act="gelu", layer_norm_eps=1e-5, hidden_dropout=0.0,
-    attention_bias=True, use_parallel_residual=True, rotary_pct=0.25, tie_word_embeddings=False,
+    attention_bias=True, use_parallel_residual=True, rotary_pct=0.25, rotary_emb_base=10_000,
+    tie_word_embeddings=False,
 )
 OPT = _ROOT.like(
     "OPT", _opt, switch("layer_norm_elementwise_affine", {}, {"norm_weights": "none"}),

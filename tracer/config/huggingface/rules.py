@@ -44,6 +44,8 @@ no_cross_attention = unmodelled("add_cross_attention", "attends to an encoder ou
 
 def floor_d_k(file: File) -> None:
     """Where heads don't divide the width, these families round each head's share down."""
+    if not file.d_k:
+        raise InputError("num_attention_heads is more than hidden_size, so a head has no width")
     if file.settings["d_model"] % file.settings["heads"]:
         file.set(d_k=file.d_k)
 
@@ -66,12 +68,13 @@ def rotary(file: File) -> None:
     table = file.table(key)
     if isinstance(table.get("full_attention"), dict):
         table = table["full_attention"]
-    base = table.get("rope_theta") or file.raw("rope_theta") or file.raw("rotary_emb_base")
+    base_key = "rotary_emb_base" if "rotary_emb_base" in file.family.defaults else "rope_theta"
+    base = table.get("rope_theta") or file.raw(base_key)
     file.set(positions="rotary")
-    file.set("rotary", base=read_value("rope_theta", base or 10_000, float))
+    file.set("rotary", base=read_value(base_key, base or 10_000, float))
     _stretch(file, key, table)
     if "latent.d_rope" not in file.settings:
-        _rotary_width(file, table)
+        rotary_width(file, table)
 
 
 def _stretch(file: File, key: str, table: Data) -> None:
@@ -87,7 +90,7 @@ def _stretch(file: File, key: str, table: Data) -> None:
         file.unreproduced.append(f"{key} of type {quote(style)}")
 
 
-def _rotary_width(file: File, table: Data) -> None:
+def rotary_width(file: File, table: Data) -> None:
     width = file.size("rotary_dim") if "rotary_dim" in file.family.defaults else file.d_k
     for key in file.family.defaults.keys() & {"partial_rotary_factor", "rotary_pct"}:
         share = read_value(key, table.get("partial_rotary_factor", file.raw(key)), float)
