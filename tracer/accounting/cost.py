@@ -6,6 +6,7 @@ from math import comb
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tracer.accounting.parameters import parameter_formulas
 from tracer.tracing.blueprint import Blueprint
@@ -57,12 +58,12 @@ class Ledger:
 
     def flops(self) -> Iterator[Figure]:
         count = self.whole.tree.flop_formula
-        yield self._figure("forward_flops", "flops", count())
+        yield self._flops("forward_flops", count())
         for component, keep in FLOP_COMPONENTS.items():
             if formula := count(keep):
-                yield self._figure(f"{component}_flops", "flops", formula)
+                yield self._flops(f"{component}_flops", formula)
         training = 3 * count() - count(lambda matmul: matmul.gradients == 1)
-        yield self._figure("training_flops", "flops", training)
+        yield self._flops("training_flops", training)
 
     def generation(self) -> Iterator[Figure]:
         """The prompt is the encoder's pass, or else step 1. Decoding is every step after it."""
@@ -70,7 +71,7 @@ class Ledger:
             return
         trees = self.blueprint.trees
         prompt = trees.encode or self.blueprint.step_tree(1, kv_cache=False)
-        yield self._figure("prompt_flops", "flops", prompt.flop_formula())
+        yield self._flops("prompt_flops", prompt.flop_formula())
         yield self._decoding("decode_cached_flops", kv_cache=True)
         yield self._decoding("decode_uncached_flops", kv_cache=False)
 
@@ -90,16 +91,13 @@ class Ledger:
         if not self.generates:
             yield Figure("kv_cache_bytes", 0, "bytes", ("this model doesn't generate",), Formula())
             return
-        held = self._cache_formula()
-        yield self._figure("kv_cache_bytes", "bytes", held)
-        growing = tuple(term for term in held.terms if {"kv_len", "win_len"} & set(term[1]))
-        per_token = Formula()
-        for factor, names in growing:
-            rest = tuple(name for name in names if name not in ("batch", "kv_len", "win_len"))
-            per_token += Formula(((factor, rest),))
-        yield self._figure("kv_cache_bytes_per_token", "bytes", per_token)
-        final = self._figure("final_kv_cache_bytes", "bytes", held, self._final_sizes())
-        yield Figure(final.key, final.value, "bytes", final.working)
+        held = self._held()
+        growing = Formula(tuple(t for t in held.terms if {"kv_len", "win_len"} & set(t[1])))
+        yield self._bytes("kv_cache_bytes", held, self.sizes)
+        per_token = growing.without("batch", "kv_len", "win_len")
+        yield self._bytes("kv_cache_bytes_per_token", per_token, self.sizes)
+        final = self._bytes("final_kv_cache_bytes", held, self._final_sizes())
+        yield replace(final, formula=None)
 
     def activations(self) -> Iterator[Figure]:
         saved, batch = self.blueprint.saved(self.plan, self.dtype), self.sizes["batch"]
@@ -122,26 +120,30 @@ class Ledger:
         yield Figure("max_training_batch", batch, "batch", (words + " per sequence", numbers))
 
         if self.generates:
-            what, each = "KV cache", self._cache_formula()(self._final_sizes() | {"batch": 1})
+            what, elements = "KV cache", self._held()(self._final_sizes() | {"batch": 1})
         else:
             tensors = (v for n in self.whole.tree.walk() if n.name != "one_hot" for v in n.outputs)
-            largest = max(value.formula(self.sizes | {"batch": 1}) for value in tensors)
-            what, each = "largest tensor", largest * BYTES[self.dtype]
+            elements = max(value.formula(self.sizes | {"batch": 1}) for value in tensors)
+            what = "largest tensor"
+        each = elements * BYTES[self.dtype]
         working = (
             f"(budget - weights) / {what} per sequence",
             f"({budget:,} - {state[0]:,}) / {each:,}",
         )
         yield Figure("max_inference_batch", max((budget - state[0]) // each, 0), "batch", working)
 
-    def _figure(
-        self, key: str, unit: Unit, formula: Formula, sizes: Mapping[str, int] | None = None
-    ) -> Figure:
-        sizes = sizes or self.sizes
-        shown = plainly(formula, sizes)
-        return Figure(key, formula(sizes), unit, (shown.text(), shown.text(sizes)), formula)
+    def _flops(self, key: str, formula: Formula) -> Figure:
+        shown = plainly(formula, self.sizes)
+        working = (shown.grouped(), shown.grouped(self.sizes))
+        return Figure(key, formula(self.sizes), "flops", working, formula)
 
-    def _cache_formula(self) -> Formula:
-        return BYTES[self.dtype] * self.blueprint.step_tree(2, kv_cache=True).cache_formula()
+    def _bytes(self, key: str, elements: Formula, sizes: Mapping[str, int]) -> Figure:
+        shown, size = plainly(elements, sizes), BYTES[self.dtype]
+        working = (f"({shown.grouped()}) · bytes", f"({shown.grouped(sizes)}) · {size}")
+        return Figure(key, size * elements(sizes), "bytes", working, size * elements)
+
+    def _held(self) -> Formula:
+        return self.blueprint.step_tree(2, kv_cache=True).cache_formula()
 
     def _final_sizes(self) -> dict[str, int]:
         return self.blueprint.sizes_at(self.plan, self.plan.length_at(self.plan.steps))
@@ -154,8 +156,9 @@ class Ledger:
         window = blueprint.config.window.size if blueprint.config.window else high
         pieces = ((low, min(high, window)), (max(low, window + 1), high))
         value = sum(_series(lambda n: later(blueprint.sizes_at(plan, n)), *ends) for ends in pieces)
+        each = plainly(later, self.sizes).grouped()
         axis = "kv_len" if kv_cache else plan.decoder_axis
-        working = f"the sum, for {axis} from {low:,} to {high:,}, of {plainly(later, self.sizes)}"
+        working = f"the sum, for {axis} from {low:,} to {high:,}, of {each}"
         if blueprint.trees.encode:
             opening = first(blueprint.sizes_at(plan, 1))
             value, working = value + opening, f"step 1 ({opening:,}) + {working}"
@@ -163,7 +166,7 @@ class Ledger:
 
 
 def _series(term: Callable[[int], int], low: int, high: int) -> int:
-    """term(low) + ... + term(high) for a polynomial of degree 2 at most, by Newton's differences."""
+    """term(low) + ... + term(high) by Newton's differences, for a degree of 2 at most."""
     count = max(high - low + 1, 0)
     values, result = [term(n) for n in range(low, low + min(count, 3))], 0
     for order in range(len(values)):

@@ -78,22 +78,25 @@ def parameter_formulas(whole: Pass) -> dict[str, Formula]:
 
 def conventions(config: Config) -> tuple[str, ...]:
     """The settings on which two people's counts of "the same" model usually differ."""
+    tie = "output" if config.tie == "all" and len(config.stacks) == 1 else config.tie
+    sharing = " Layers that share weights count them once." * bool(config.share_layers)
+    shifts = config.norm == "layer" and config.norm_weights == "all"
+    learned = "no weights" if config.norm_weights == "none" else "a scale" + " and a shift" * shifts
+    final = "one more follows each stack" if config.final_norm else "no final norm after a stack"
+    return _biases(config), f"Tying: {_TYING[tie]}{sharing}", f"Norms: each has {learned}; {final}."
+
+
+def _biases(config: Config) -> str:
     biased = [name.upper() for name in ("q", "k", "v", "o") if config.has_bias(name)]
-    biases = {
+    parts = {
         f"attention ({', '.join(biased)})" if biased else "attention": bool(biased),
         "feed-forward": config.ffn_bias,
         **({} if config.head == "none" else {"output": config.head_bias}),
     }
-    have, lack = ([name for name in biases if biases[name] is has] for has in (True, False))
-    weights = "scale" if config.norm == "rms" and config.norm_weights == "all" else None
-    learned = {"all": "a scale and a shift", "scale": "a scale", "none": "no weights"}
-    return (
-        f"Biases: {', '.join(have) or 'none'}" + (f"; none in {' or '.join(lack)}." if have and lack else "."),
-        "Tying: " + _TYING[config.tie if config.tie != "all" or len(config.stacks) == 2 else "output"]
-        + (" Layers that share weights count them once." if config.share_layers else ""),
-        f"Norms: each has {learned[weights or config.norm_weights]}; "
-        + ("one more follows each stack." if config.final_norm else "no final norm after a stack."),
-    )  # fmt: skip
+    have, lack = ([name for name in parts if parts[name] is has] for has in (True, False))
+    if not have:
+        return "Biases: none."
+    return f"Biases: {', '.join(have)}" + (f"; none in {' or '.join(lack)}." if lack else ".")
 
 
 _TYING = {

@@ -23,7 +23,10 @@ def to_config(data: Mapping[str, Any], overrides: Mapping[str, Any] | None = Non
     """Overrides come before defaults, so that a new d_model moves d_k and d_ff with it."""
     settings = _tidy(data, Config)
     _resolve_layers(settings)
+    changes: Data = {}
     for key, value in (overrides or {}).items():
+        _place(changes, key, value, latent="latent" in settings)
+    for key, value in _tidy(changes, Config).items():
         _override(settings, key, value)
     return _build(Config, settings)
 
@@ -128,13 +131,20 @@ def _resolve_layers(settings: Data) -> None:
         settings["decoder_layers"] = layers
 
 
-def _override(settings: Data, dotted: str, raw: object) -> None:
+def _place(changes: Data, dotted: str, raw: object, latent: bool) -> None:
+    """Put an override where a file would have it. An axis's name will do for a table's key."""
     table, _, key = dotted.rpartition(".")
     if not table and not isinstance(raw, Mapping) and canonical(key) in AXES:
-        table, inner = AXES[canonical(key)]  # an axis's name will do for a key inside a table
-        table = "latent" if inner == "d_rope" and "latent" in settings else table
+        table, inner = AXES[canonical(key)]
+        table = "latent" if inner == "d_rope" and latent else table
         key = inner if table else key
-    ((name, value),) = _tidy({table: {key: raw}} if table else {key: raw}, Config).items()
+    holder = changes.setdefault(table, {}) if table else changes
+    if not isinstance(holder, dict) or key in holder:
+        raise InputError(f"{quote(dotted)} is set twice; keep one")
+    holder[key] = dict(raw) if isinstance(raw, Mapping) else raw
+
+
+def _override(settings: Data, name: str, value: object) -> None:
     if name == "layers":
         settings |= {depth: value for depth in _DEPTHS if settings.get(depth)}
     elif isinstance(value, dict):

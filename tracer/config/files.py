@@ -67,13 +67,13 @@ def parse_toml(text: str) -> Data:
     value = r"(?m)^([^=#\n]*+=[ \t]*+)({})(?=[ \t]*(?:#|$))"
     text = re.sub(value.format(r"[1-9]\d{0,2}(?:[, ]\d{3})++"), r'\1"\2"', text)
     text = re.sub(value.format("(?i:true|false)"), lambda m: m[1] + m[2].lower(), text)
-    return tomllib.loads(text)
+    return tomllib.loads(text, parse_float=_decimal)
 
 
 def parse_json(text: str) -> object:
     import json
 
-    return json.loads(text, object_pairs_hook=unique)
+    return json.loads(text, object_pairs_hook=unique, parse_float=_decimal)
 
 
 def parse_yaml(text: str) -> object:
@@ -100,7 +100,9 @@ def parse_yaml(text: str) -> object:
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         where = f" (line {mark.line + 1})" if mark else ""
-        raise ValueError(f"{getattr(error, 'problem', error)}{where}") from None
+        raise ValueError(
+            f"{getattr(error, 'problem', str(error).splitlines()[0])}{where}"
+        ) from None
     if root is None:
         return None
     _check_aliases(root)
@@ -113,6 +115,11 @@ PARSERS: dict[str, Callable[[str], object]] = {
     ".yml": parse_yaml,
     ".json": parse_json,
 }
+
+
+def _decimal(text: str) -> float | str:
+    """50.000 may be fifty thousand, so it stays text for its key to judge."""
+    return text if re.fullmatch(r"[1-9]\d{0,2}\.000", text) else float(text)
 
 
 def unique(pairs: Iterable[tuple[str, Any]]) -> Data:

@@ -14,7 +14,7 @@ from tracer.model.checks import Part, checked, step
 from tracer.model.kv_cache import AttentionCache
 from tracer.model.learned import Learned
 from tracer.model.norms import QKNorm
-from tracer.model.positions import RelativePositions, distances
+from tracer.model.positions import RelativePositions
 
 NO_POSITIONS = RelativePositions()
 
@@ -92,9 +92,9 @@ class Attention(Part):
         scores = step("scores", positions.add_bias(products * self.scale), axes, over=over)
         never = torch.finfo(scores.dtype).min  # −∞, but a row of pure padding gives no NaN
         if self.causal or self.window:
-            scores = scores.masked_fill(~step("mask", self.visible(scores), "q_len k_len"), never)
+            scores = scores.where(step("mask", self.visible(scores), "q_len k_len"), never)
         if mask is not None:
-            scores = scores.masked_fill(~mask[:, None, None, :], never)
+            scores = scores.where(mask[:, None, None, :], never)
         if self.sinks:  # an extra key with no value, for a head that has nothing to look at
             sink = step("sinks", self.sinks(), "heads")[:, None, None].expand_as(scores[..., :1])
             return step("weights", torch.cat([scores, sink], -1).softmax(-1)[..., :-1], axes)
@@ -102,10 +102,12 @@ class Attention(Part):
 
     def visible(self, scores: Tensor) -> Tensor:
         """Which keys each query may see: none that come later, and none outside its window."""
-        behind = distances(scores.shape[-2], scores.shape[-1], scores.device)
+        q_len, k_len = scores.shape[-2:]
+        every = torch.ones(q_len, k_len, dtype=torch.bool, device=scores.device)
+        own = k_len - q_len  # the diagonal on which each query meets its own key
         if not self.window:
-            return behind >= 0
-        return (behind >= (0 if self.causal else 1 - self.window)) & (behind < self.window)
+            return every.tril(own)
+        return every.tril(own if self.causal else own + self.window - 1).triu(own - self.window + 1)
 
     def share(self, x: Tensor) -> Tensor:
         """With fewer key heads than query heads, each serves a group of queries."""

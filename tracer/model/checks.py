@@ -5,6 +5,7 @@ the same calls (see `observing`); at any other time nothing is recorded.
 """
 
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -20,6 +21,8 @@ from torch import Tensor, nn
 from tracer.errors import ShapeError
 
 Method = TypeVar("Method", bound=Callable[..., Any])
+Answer = tuple[str | None, dict[str, int], frozenset[tuple[str, int]]]
+"""Of a tensor that fits: its axes, those that it is the first to give a size, and all now known."""
 
 
 class Part(nn.Module):
@@ -39,36 +42,44 @@ class Call:
     def __init__(self, part: Part) -> None:
         self.part = part
         self.sizes = dict(part.sizes)
+        self.known = frozenset(self.sizes.items())  # the same, in a form that is quick to look up
 
     def check(self, name: str, value: object, hint: Any) -> str | None:
         """Raise a ShapeError unless `value` fits `hint`. For a tensor, return its axes."""
-        axes = _axes(hint, value.ndim) if isinstance(value, Tensor) else None
-        if not self._fits(value, hint):
-            where = f"{self.part.path}.{name}".lstrip(".")
-            raise ShapeError(f"{where}: {self._mismatch(value, hint, axes)}")
-        if axes and isinstance(value, Tensor):
-            for axis, size in zip(axes.split(), value.shape, strict=False):
-                self.sizes.setdefault(axis, size)
+        if not isinstance(value, Tensor):
+            if not is_bearable(value, hint):
+                raise self._error(name, value, hint, None)
+            return None
+        # Every layer asks the same questions, so jaxtyping answers each only once.
+        question = (self.known, hint, value.shape, value.dtype)
+        axes, new, self.known = _answers.get(question) or self._ask(question, name, value, hint)
+        self.sizes |= new
         return axes
 
-    def _fits(self, value: object, hint: Any) -> bool:
-        """Every layer asks the same questions, so remember those that jaxtyping has said yes to."""
-        if not isinstance(value, Tensor):
-            return is_bearable(value, hint)
-        question = (hint, value.shape, value.dtype, *self.sizes.items())
-        if question in _answered:
-            return True
+    def explain(self, error: RuntimeError) -> str:
+        """torch met a wrong shape before any check did, and it knows no paths or axes."""
+        known = (f"{axis} {size}" for axis, size in self.sizes.items() if axis.isidentifier())
+        return f"{self.part.path or 'model'}: {error}; the axes here are {', '.join(known)}"
+
+    def _ask(self, question: object, name: str, value: Tensor, hint: Any) -> Answer:
+        axes = _axes(hint, value.ndim)
         with jaxtyped("context"):
             # jaxtyping takes any size for a name that it hasn't met, so show it the known ones.
             known = {axis: size for axis, size in self.sizes.items() if axis.isidentifier()}
             shape = SimpleNamespace(shape=tuple(known.values()), dtype="")
             isinstance(shape, _annotation(Any, " ".join(known)))
             if not is_bearable(value, hint):
-                return False
-        if len(_answered) > 10_000:
-            _answered.clear()
-        _answered.add(question)
-        return True
+                raise self._error(name, value, hint, axes)
+        found = zip((axes or "").split(), value.shape, strict=False)
+        new = {axis: size for axis, size in found if axis not in self.sizes}
+        if len(_answers) > 10_000:
+            _answers.clear()
+        answer = _answers[question] = (axes, new, self.known.union(new.items()))
+        return answer
+
+    def _error(self, name: str, value: object, hint: Any, axes: str | None) -> ShapeError:
+        where = f"{self.part.path}.{name}".lstrip(".")
+        return ShapeError(f"{where}: {self._mismatch(value, hint, axes)}")
 
     def _mismatch(self, value: object, hint: Any, axes: str | None) -> str:
         if not (axes and isinstance(value, Tensor)):
@@ -94,7 +105,8 @@ class Observer(Protocol):
     def leave(self, call: Call, output: object, axes: str | None) -> None: ...
 
 
-_answered: set[tuple[object, ...]] = set()
+_TORCH_SHAPE_ERROR = re.compile(r"shape|must match|Expected size|multiply up|Dimension out")
+_answers: dict[object, Answer] = {}
 _call: ContextVar[Call] = ContextVar("call")
 _observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 
@@ -120,10 +132,10 @@ def checked(method: Method) -> Method:
             if observer:
                 observer.leave(call, output, axes)
             return output
-        except RuntimeError as error:  # torch met the wrong shape first, and knows no paths
-            if not hasattr(error, "__notes__"):
-                error.add_note(f"in {part.path or 'the model'}, where the sizes were {call.sizes}")
-            raise
+        except RuntimeError as error:
+            if not _TORCH_SHAPE_ERROR.search(str(error)):
+                raise
+            raise ShapeError(call.explain(error)) from error
         finally:
             _call.reset(outer)
 

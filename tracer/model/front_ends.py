@@ -17,7 +17,7 @@ class PatchEmbedding(Embedding):
 
     def __init__(self, config: Config, image: ImageTable) -> None:
         pixels = image.channels * image.patch * image.patch_width
-        sizes = {"channels": image.channels, "height": image.height, "width": image.width}
+        sizes = input_sizes(config)
         super().__init__(config, config.d_model, patches=image.patches, pixels=pixels, **sizes)
         self.patch = (image.patch, image.patch_width)
         self.w_patch = nn.Linear(pixels, config.d_model)
@@ -27,7 +27,9 @@ class PatchEmbedding(Embedding):
     def forward(
         self, image: Float[Tensor, "batch channels height width"], start: int = 0
     ) -> Float[Tensor, "batch len d_model"]:
-        patches = nn.functional.unfold(image, self.patch, stride=self.patch).mT
+        height, width = self.patch
+        grid = image.unfold(2, height, height).unfold(3, width, width)
+        patches = grid.permute(0, 2, 3, 1, 4, 5).flatten(3).flatten(1, 2)
         patches = step("patches", patches, "batch patches pixels")
         x = step("tokens", self.w_patch(patches), "batch patches d_model")
         if self.class_token:
@@ -40,7 +42,7 @@ class AudioEmbedding(Embedding):
     """Two convolutions over a spectrogram. The second halves the number of frames."""
 
     def __init__(self, config: Config, audio: AudioTable) -> None:
-        super().__init__(config, config.d_model, mels=audio.mels)
+        super().__init__(config, config.d_model, **input_sizes(config))
         self.conv_1 = nn.Conv1d(audio.mels, config.d_model, 3, padding=1)
         self.conv_2 = nn.Conv1d(config.d_model, config.d_model, 3, padding=1, stride=2)
 
@@ -51,6 +53,12 @@ class AudioEmbedding(Embedding):
         x = step("convolved", gelu(self.conv_1(sound)), "batch d_model frames")
         x = step("tokens", gelu(self.conv_2(x)).mT, "batch len d_model")
         return self.finish(x, start)
+
+
+def input_sizes(config: Config) -> dict[str, int]:
+    """The axes of an image or a spectrogram that the config fixes."""
+    axes = ("channels", "height", "width", "mels")
+    return {axis: size for axis, size in config.sizes.items() if axis in axes}
 
 
 def make_embedding(config: Config) -> Embedding:

@@ -45,7 +45,7 @@ class RelativePositions:
         if self.cos is None or self.sin is None:
             return x
         pairs = self.cos.shape[-1]
-        turning, still = x[..., : 2 * pairs], x[..., 2 * pairs :]
+        turning, still = x.tensor_split([2 * pairs], dim=-1)
         a, b = (turning[..., ::2], turning[..., 1::2]) if self.interleaved else turning.chunk(2, -1)
         # Queries and keys come out in the same order, so their product doesn't notice which.
         return torch.cat([a * self.cos - b * self.sin, b * self.cos + a * self.sin, still], dim=-1)

@@ -7,7 +7,7 @@ from tracer.config.schema import Config, StackName
 from tracer.model.attention import NO_POSITIONS
 from tracer.model.block import STREAM, Block, ParallelBlock
 from tracer.model.checks import Part, checked, step
-from tracer.model.front_ends import make_embedding
+from tracer.model.front_ends import input_sizes, make_embedding
 from tracer.model.kv_cache import KVCache
 from tracer.model.norms import make_norm
 from tracer.model.positions import make_relative_positions
@@ -24,19 +24,17 @@ class Stack(Part):
     kind = "stack"
 
     def __init__(self, config: Config, name: StackName) -> None:
-        super().__init__(d_model=config.d_model)
+        super().__init__(d_model=config.d_model, **input_sizes(config))
         config = config.for_stack(name)
         causal = name == "decoder"
-        self.cross = causal and config.encoder_layers > 0
+        cross = causal and config.encoder_layers > 0
         self.embedding = make_embedding(config)
         self.positions = make_relative_positions(config, causal)
         block = Block if config.parallel == "none" else ParallelBlock
         self.layers = nn.ModuleList()
         for kind, owner in zip(config.layer_kinds(name), config.layer_owners(name), strict=True):
             shared = owner < len(self.layers)
-            self.layers.append(
-                self.layers[owner] if shared else block(config, kind, causal, self.cross)
-            )
+            self.layers.append(self.layers[owner] if shared else block(config, kind, causal, cross))
         # Pre-LN never normalises the sum itself, so it needs one more norm at the end.
         self.final_norm = make_norm(config, config.d_model) if config.final_norm else None
 

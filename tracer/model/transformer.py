@@ -10,6 +10,7 @@ from torch import Tensor
 from tracer.config.schema import Config
 from tracer.model.checks import Part, checked, step
 from tracer.model.embedding import TokenEmbedding
+from tracer.model.front_ends import input_sizes
 from tracer.model.heads import IGNORE, Labels, make_head
 from tracer.model.kv_cache import KVCache
 from tracer.model.stack import Stack, Tokens
@@ -26,7 +27,8 @@ class Transformer(Part):
     kind = "model"
 
     def __init__(self, config: Config) -> None:
-        super().__init__(d_model=config.d_model, vocab=config.vocab or config.tgt_vocab)
+        vocab = config.vocab or config.tgt_vocab
+        super().__init__(d_model=config.d_model, vocab=vocab, **input_sizes(config))
         self.config = config
         self.encoder = Stack(config, "encoder") if config.encoder_layers else None
         self.decoder = Stack(config, "decoder") if config.decoder_layers else None
@@ -55,6 +57,8 @@ class Transformer(Part):
     ) -> Float[Tensor, "batch out_len classes"] | Float[Tensor, "batch classes"]:
         """Logits for every position at once."""
         if self.encoder and self.decoder:
+            if target is None:
+                raise ValueError("an encoder-decoder needs a target; to predict one, use generate")
             memory = self.encoder(tokens, mask)
             x = self.decoder(target, target_mask, memory, mask)
         elif target is not None or target_mask is not None:

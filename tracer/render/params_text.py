@@ -64,7 +64,7 @@ def _working_table(model: Params) -> Table:
 def _working(model: Params) -> Iterator[tuple[int, str, str, list[str]]]:
     def steps(formula: Formula) -> list[str]:
         shown = plainly(formula, model.sizes)
-        return [shown.text(), shown.text(model.sizes)] if shown.names else []
+        return [shown.grouped(), shown.grouped(model.sizes)] if shown.names else []
 
     entries = model.working
     for entry, following in zip(entries, [*entries[1:], None], strict=True):

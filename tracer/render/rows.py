@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from tracer.errors import InputError
+from tracer.errors import InputError, quote
 from tracer.tracing.trace import Trace
 from tracer.tracing.tree import Node, Pass, Value, Weight
 
 # The values that the short view keeps: the two that are wider than the stream, and the routing.
-_LANDMARKS = ("scores", "hidden", "router", "routed")
+LANDMARKS = ("scores", "hidden", "router", "routed")
+_BLANKS = ("labels", "shapes", "counts")
 
 
 class View(Struct, frozen=True):
@@ -18,10 +19,13 @@ class View(Struct, frozen=True):
     expand: bool = False
     depth: int | None = None
     only: str | None = None
+    blank: tuple[str, ...] = ()  # what a worksheet's diagram leaves out
 
     def __post_init__(self) -> None:
         if self.depth is not None and self.depth < 1:
             raise InputError("--depth must be at least 1")
+        if wrong := [name for name in self.blank if name not in _BLANKS]:
+            raise InputError(f"--blank {quote(wrong[0])} is not one of {', '.join(_BLANKS)}")
 
     def select(self, trace: Trace, passes: Sequence[Pass]) -> list[tuple[Pass, list[Node]]]:
         """The top nodes to show of each pass. A pass that lacks `only` is left out."""
@@ -69,13 +73,9 @@ class _Rows(NamedTuple):
     def siblings(self, nodes: Sequence[Node], parent: Node | None, levels: int) -> Iterator[Row]:
         if not levels:
             return
-        if self.view.detail:
-            yield from map(_weight_row, parent.weights if parent else ())
         kept = [node for node in nodes if self.view.detail or self.keeps(node, parent)]
         while kept:
             node = kept.pop(0)
-            if self.view.detail and not node.children:
-                yield from map(_weight_row, node.weights)
             row = self.row(node, parent, levels)
             if not self.view.detail and kept and _add_and_norm(node, kept[0]):
                 norm = kept.pop(0)
@@ -88,15 +88,17 @@ class _Rows(NamedTuple):
             return True
         if parent.kind == "embedding":
             return node.kind == "embedding"
-        return node.kind != "value" or node.name in _LANDMARKS
+        return node.kind != "value" or node.name in LANDMARKS
 
     def row(self, node: Node, parent: Node | None, levels: int) -> Row:
         label = _layer_label(node) if node.indices else node.name
         if parent is None and not node.indices:
             label = node.path
         children = tuple(self.siblings(node.children, node, levels - 1) if node.children else ())
+        weights = node.weights if self.view.detail and levels != 1 else ()
+        children = (*map(_weight_row, weights), *children)
         params, mark = node.params, "each" if node.repeat > 1 and node.params else ""
-        if not node.children and self.view.detail:
+        if self.view.detail and not node.children and weights == node.weights:
             params, mark = 0, "computed"  # its weights have rows of their own
         elif parent and parent.kind in ("attention", "feed_forward") and not node.children:
             params = 0  # in the short view, the sublayer's count is the one that adds up
@@ -135,14 +137,18 @@ def _layer_label(node: Node) -> str:
     stem = node.path.split(".")[-2] if "." in node.path else "layers"
     if node.repeat == 1:
         return f"{stem}.{first}"
-    span = f"{first}–{last}" if last - first + 1 == node.repeat else f"{first}, …"
+    span = (
+        f"{first}–{last}"
+        if last - first + 1 == node.repeat
+        else f"{first}, {node.indices[1]}" + ", …" * (node.repeat > 2)
+    )
     return f"{stem} {span} ×{node.repeat}"
 
 
 def _sharing_note(node: Node, detail: bool) -> str:
     lenders = [weight.shares for below in node.walk() for weight in below.weights]
     if node.kind == "layer":
-        scattered = node.indices and node.indices[-1] - node.indices[0] + 1 != node.repeat
+        scattered = node.repeat > 2 and node.indices[-1] - node.indices[0] + 1 != node.repeat
         notes = [f"layers {', '.join(map(str, node.indices))}"] if scattered else []
         if lenders and all(lenders):
             owner = ".".join(lenders[0].split(".")[: node.path.count(".") + 1])

@@ -77,4 +77,6 @@ def _notes(trace: Trace) -> list[str]:
         )
     if trace.plan.target and not trace.values:
         notes.append("The words are given by --target, not predicted: no weights are loaded.")
+    elif not trace.values:
+        notes.append("y1, y2, … stand for the tokens that a trained model would choose.")
     return notes

@@ -27,6 +27,7 @@ def trace_json(trace: Trace, view: View) -> Json:
         "version": 1,
         "model": trace.name,
         "mode": trace.mode,
+        "dtype": trace.request.dtype,
         "sizes": trace.sizes | trace.plan.lengths,
         "params": {key: formulas[key](trace.whole.sizes) for key in counts},
         "passes": [_pass(trace, run, nodes, view) for run, nodes in selected],

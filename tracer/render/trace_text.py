@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 
 from tracer.render import tables, training_text
+from tracer.render.numbers import byte_size
 from tracer.render.palette import axis_colour
 from tracer.render.rows import Row, View, rows
 from tracer.render.screen import Line, Span, flow, line, wrap
 from tracer.render.steps import run_counts, steps_table
 from tracer.render.tree_text import tree_lines
 from tracer.render.values import values_lines
+from tracer.tracing.plan import BYTES
 from tracer.tracing.trace import Trace
 from tracer.tracing.tree import Node, Pass
 
@@ -27,7 +29,7 @@ def trace_lines(trace: Trace, view: View, width: int) -> Iterator[Line]:
     selected = view.select(trace, trace.shown)
     whole = not view.only and not trace.error
     yield from wrap(title(trace), width, "bold")
-    yield from flow(_sizes(trace), width, gap="  ")
+    yield from flow(size_items(trace), width, gap="  ")
     for run, nodes in selected:
         if run.step and whole:
             yield from _steps(trace, width)
@@ -80,10 +82,14 @@ def shown_sizes(trace: Trace) -> dict[str, int]:
     return sizes
 
 
-def _sizes(trace: Trace) -> Iterator[Line]:
+def size_items(trace: Trace) -> Iterator[Line]:
     for name, size in shown_sizes(trace).items():
         colour = axis_colour(name)
         yield [Span(f"{name} ", f"dim {colour}".strip()), Span(f"{size:,}", colour)]
+    if trace.mode == "infer":  # in training, the gradients give the same figure
+        dtype = trace.request.dtype
+        weights = byte_size(trace.whole.tree.params * BYTES[dtype])
+        yield [Span(f"{dtype} weights ", "dim"), Span(weights)]
 
 
 def _steps(trace: Trace, width: int) -> Iterator[Line]:

@@ -15,12 +15,14 @@ class _Cells(NamedTuple):
     input: Line
     output: Line
     axes: Line
-    count: Line
+    params: Line
     below: str = ""  # the guides that further lines of this row begin with
     note: str = ""
 
 
-_HEADER = _Cells([], *(line(word, "dim") for word in ("input", "output", "axes", "parameters")))
+_HEADER = _Cells(
+    [], line("input", "dim"), line("output", "dim"), line("axes", "dim"), line("parameters", "dim")
+)
 
 
 def tree_lines(
@@ -29,20 +31,21 @@ def tree_lines(
     grid = [_HEADER, *_cells(rows, sizes)]
     if total is not None:
         grid.append(_Cells(line("total", "bold"), [], [], [], line(f"{total:,}", "bold")))
-    label, given, made = (max(width_of(row[c]) for row in grid) + GAP for c in range(3))
-    counts = max(width_of(row.count) for row in grid)
+    columns = zip(*((row.label, row.input, row.output) for row in grid), strict=True)
+    label, given, made = (max(map(width_of, column)) + GAP for column in columns)
+    counts = max(width_of(row.params) for row in grid)
     start = label + given + made  # where the axes begin
-    edge = min(width, start + max(width_of(r.axes) + GAP + width_of(r.count) for r in grid))
+    edge = min(width, start + max(width_of(r.axes) + GAP + width_of(r.params) for r in grid))
     stacked = start + counts > width
     named: Line = []
     for row in grid:
         left = row.label if stacked else pad(row.label, label)
         if not stacked:
             left = [*left, *pad(row.input, given), *pad(row.output, made)]
-        room = edge - width_of(left) - (width_of(row.count) + GAP if row.count else 0)
+        room = edge - width_of(left) - (width_of(row.params) + GAP if row.params else 0)
         inline = not stacked and width_of(row.axes) <= room
         left = [*left, *row.axes] if inline else left
-        yield [*left, *pad(row.count, max(edge - width_of(left), 0), right=True)]
+        yield [*left, *pad(row.params, max(edge - width_of(left), 0), right=True)]
         guide = Span(row.below, "dim")
         if stacked and row.output and row is not _HEADER:
             shapes = [row.input, line("→", "dim")] if row.input else []
@@ -66,12 +69,18 @@ def _cells(
             [Span(branch, "dim"), *line(row.label, "bold" if row.heading else "")],
             numbers.shape(row.input, sizes) if row.input else [],
             numbers.shape(row.output, sizes) if row.output else [],
-            numbers.axes(row.output, sizes) if row.output else [],
+            _axes(row, sizes),
             _count(row),
             under + ("│ " if row.children else "  "),
             row.note,
         )
         yield from _cells(row.children, sizes, under)
+
+
+def _axes(row: Row, sizes: Mapping[str, int]) -> Line:
+    if row.path == "loss":  # it has no axes, which leaves room to say what it is
+        return line("mean cross-entropy", "dim italic")
+    return numbers.axes(row.output, sizes) if row.output else []
 
 
 def _count(row: Row) -> Line:

@@ -7,7 +7,7 @@ from tracer.tracing.blueprint import Blueprint
 from tracer.tracing.plan import Outline, Request, make_plan
 from tracer.tracing.trace import Trace, steps_to_show
 
-METHOD = "Recorded from a shape-checked run of a miniature copy; worked out at these sizes."
+METHOD = "Recorded from a shape-checked run of a miniature copy, then set to these sizes."
 
 
 def trace_model(model: Loaded, request: Request, cache: bool = True) -> Trace:

@@ -61,6 +61,22 @@ class Formula(Struct, frozen=True, array_like=True):
         parts = (_term_text(term, sizes) for term in self.terms)
         return " + ".join(parts).replace("+ -", "- ") or "0"
 
+    def grouped(self, sizes: Mapping[str, int] | None = None) -> str:
+        """Like `text`, but with each stack's terms together: encoder_layers·(one layer)."""
+        rest, parts = self, []
+        for depth in ("encoder_layers", "decoder_layers"):
+            stack = Formula(tuple(term for term in self.terms if depth in term[1]))
+            if len(stack.terms) > 1:
+                layer = stack.without(depth).text(sizes)
+                parts.append(f"{Formula.of(depth).text(sizes)}·({layer})")
+                rest -= stack
+        return " + ".join([*parts, rest.text(sizes)] if rest or not parts else parts)
+
+    def without(self, *names: str) -> "Formula":
+        """The formula with these sizes set to 1."""
+        kept = ((c, tuple(f for f in factors if f not in names)) for c, factors in self.terms)
+        return Formula(_collect(kept))
+
     def rewrite(self, factors: tuple[str, ...], name: str) -> "Formula":
         """Write `name` wherever a term has all of `factors`, as d_model for heads·d_k."""
         terms = []
