@@ -2,14 +2,17 @@
 
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
 
 from tracer.errors import InputError, quote
 from tracer.render.formats import Rendered
-from tracer.render.screen import plain_text, segments
+from tracer.render.notebook import notebook_html
+from tracer.render.screen import Line, plain_text, segments
+
+NOTEBOOK_WIDTH = 100
 
 
 class Displays:
@@ -34,12 +37,19 @@ class Displays:
         return data[0] if isinstance(data, list) else data
 
     def __str__(self) -> str:
-        screen = self._render("text")
-        assert not isinstance(screen, str)
         width = shutil.get_terminal_size((100, 24)).columns
-        return plain_text(screen(width), sys.stdout.encoding or "utf-8").rstrip("\n")
+        return plain_text(self._lines(width), sys.stdout.encoding or "utf-8").rstrip("\n")
 
     def __rich_console__(self, console: Any, options: Any) -> Iterator[Any]:
+        return segments(self._lines(options.max_width), options.encoding)
+
+    def _repr_html_(self) -> str:
+        return notebook_html(self._lines(NOTEBOOK_WIDTH))
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+    def _lines(self, width: int) -> Iterable[Line]:
         screen = self._render("text")
         assert not isinstance(screen, str)
-        return segments(screen(options.max_width), options.encoding)
+        return screen(width)

@@ -7,11 +7,12 @@ from msgspec.structs import asdict
 
 from tracer.accounting.parameters import Params, count_parameters
 from tracer.api.display import Displays
-from tracer.config.load import load_model
+from tracer.api.models import resolve
+from tracer.config.load import Loaded
 from tracer.render.formats import TRACE_FORMATS, Rendered, render_trace
 from tracer.render.rows import View
 from tracer.tracing.build import trace_model
-from tracer.tracing.plan import Request
+from tracer.tracing.plan import Request, make_plan
 from tracer.tracing.trace import Trace
 from tracer.tracing.tree import Node
 
@@ -41,23 +42,31 @@ def trace(
     model: Any,
     *,
     set: Mapping[str, object] | None = None,
+    args: Mapping[str, object] | None = None,
     cache: bool = True,
     detail: bool = False,
     expand: bool = False,
     depth: int | None = None,
     only: str | None = None,
+    blank: str | None = None,
     **options: Any,
 ) -> TraceResult:
     """What `tracer trace` shows. `options` are its other options: mode, batch, source, ..."""
-    view = View(detail, expand, depth, only)
-    return TraceResult(**asdict(run_trace(model, Request(**options), set, cache)), view=view)
+    blanks = () if blank is None else tuple(name.strip() for name in blank.lower().split(","))
+    view = View(detail, expand, depth, only, blanks)
+    return TraceResult(**asdict(run_trace(model, Request(**options), set, cache, args)), view=view)
 
 
 def run_trace(
-    model: Any, request: Request, overrides: Mapping[str, object] | None, cache: bool
+    model: Any,
+    request: Request,
+    overrides: Mapping[str, object] | None,
+    cache: bool,
+    args: Mapping[str, object] | None = None,
 ) -> Trace:
     if request.weights:
         from tracer.tracing.weights.build import trace_with_weights
 
         return trace_with_weights(model, request, overrides, cache)
-    return trace_model(load_model(model, overrides), request, cache)
+    found = resolve(model, overrides, args)
+    return trace_model(found, request, cache) if isinstance(found, Loaded) else found(request, make_plan)

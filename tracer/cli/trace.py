@@ -39,10 +39,14 @@ def trace(
     layer: Annotated[int | None, count_option("The layer whose attention to draw.")] = None,
     head: Annotated[int | None, count_option("The head whose attention to draw.")] = None,
     overrides: shared.Overrides = None,
+    args: shared.Args = None,
     detail: Annotated[bool, typer.Option("--detail", help="Every tensor and weight.")] = False,
     expand: Annotated[bool, typer.Option("--expand", help="Every layer, unfolded.")] = False,
     depth: Annotated[int | None, count_option("Show only this many levels.")] = None,
     only: Annotated[Text, typer.Option(metavar="PATH", help="Show only this part.")] = None,
+    blank: Annotated[
+        Text, typer.Option(metavar="labels,shapes,counts", help="Leave these out of the diagram.")
+    ] = None,
     dtype: shared.DType = "fp32",
     format: Annotated[
         Text, shared.format_option("text, json, markdown, latex, svg or html")
@@ -75,10 +79,12 @@ def trace(
         head=head,
         dtype=dtype.lower(),
         set=shared.read_overrides(overrides),
+        args=shared.read_args(args),
         detail=detail,
         expand=expand,
         depth=depth,
         only=only,
+        blank=blank,
         cache=not no_cache,
     )
     emit(render_trace(result, result.view, format), output)

@@ -7,6 +7,7 @@ import msgspec
 
 from tracer.accounting.cost import Cost
 from tracer.accounting.parameters import Params
+from tracer.errors import InputError
 from tracer.render import cost_text, params_text
 from tracer.render.rows import View
 from tracer.render.screen import Screen
@@ -16,7 +17,7 @@ from tracer.render.trace_text import trace_lines
 from tracer.tracing.trace import Trace
 
 Rendered = Screen | str
-TRACE_FORMATS = ("text", "json", "markdown", "latex")
+TRACE_FORMATS = ("text", "json", "markdown", "latex", "svg", "html")
 TABLE_FORMATS = ("text", "json", "markdown", "latex", "csv")
 
 
@@ -25,6 +26,10 @@ def to_json(data: object) -> str:
 
 
 def render_trace(trace: Trace, view: View, format: str) -> Rendered:
+    if view.blank and format != "svg":
+        raise InputError("--blank is for the diagram; add --format svg")
+    if format in ("svg", "html"):
+        return _picture(trace, view, format)
     if format == "text":
         return partial(trace_lines, trace, view)
     if format == "json":
@@ -50,6 +55,23 @@ def render_cost(costs: Sequence[Cost], explain: bool, format: str) -> Rendered:
     if format == "csv":
         return _document([cost_text.cost_sheet(costs)], format)
     return _document(cost_text.cost_tables(costs, explain), format)
+
+
+def _picture(trace: Trace, view: View, format: str) -> str:
+    for name in ("depth", "only"):
+        if getattr(view, name):
+            raise InputError(f"--{name} doesn't apply to {format}, which shows the whole model")
+    if format == "html":
+        from tracer.render.page.document import page
+
+        return page(trace, view)
+    if trace.values or trace.request.dtype != "fp32":
+        option = "--weights" if trace.values else "--dtype"
+        raise InputError(f"{option} doesn't apply to the diagram; use --format html")
+    from tracer.render.diagram.layout import lay_out
+    from tracer.render.diagram.svg import to_svg
+
+    return to_svg(lay_out(trace, view))
 
 
 def _document(tables: Sequence[Table], format: str) -> str:

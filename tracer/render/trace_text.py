@@ -51,12 +51,15 @@ def trace_lines(trace: Trace, view: View, width: int) -> Iterator[Line]:
         yield from wrap(text, width, "red", rest="  ")
 
 
-def title(trace: Trace) -> str:
+def family(trace: Trace) -> str:
     stacks = [node.path for node in trace.whole.tree.children if node.kind == "stack"]
-    family = "-".join(stacks) + "-only" * (len(stacks) == 1)
+    return "-".join(stacks) + "-only" * (len(stacks) == 1)
+
+
+def title(trace: Trace) -> str:
     mode = "training" if trace.mode == "train" else "inference"
     mode += " with a KV cache" * trace.request.kv_cache
-    parts = (family, mode, f"{trace.whole.tree.params:,} parameters")
+    parts = (family(trace), mode, f"{trace.whole.tree.params:,} parameters")
     return f"{trace.name}: {', '.join(filter(None, parts))}"
 
 

@@ -19,7 +19,7 @@ _KINDS = {
 
 def values_lines(trace: Trace, values: Values, width: int) -> Iterator[Line]:
     """The answer comes last, where a terminal leaves it on view."""
-    maps = {_kind(attention): attention for attention in values.maps}  # the last of each kind
+    maps = {attention_kind(attention): attention for attention in values.maps}  # the last of each kind
     for kind, attention in maps.items():
         yield []
         heads = attention.heads
@@ -37,7 +37,7 @@ def values_lines(trace: Trace, values: Values, width: int) -> Iterator[Line]:
         yield from wrap(text, width, style, rest="  ")
 
 
-def _kind(attention: AttentionMap) -> str:
+def attention_kind(attention: AttentionMap) -> str:
     stack, *_, name = attention.path.split(".")
     return _KINDS[stack, name]
 
@@ -55,7 +55,7 @@ def values_table(trace: Trace, values: Values) -> Table:
     """The predictions, for a document."""
     header, rows = _grid(values)
     for row, prediction in zip(rows, values.predictions, strict=True):
-        row.append(", ".join(f"{c.text} {_percent(c.probability)}" for c in prediction.likeliest))
+        row.append(", ".join(f"{c.text} {percent(c.probability)}" for c in prediction.likeliest))
     notes = [text for text, _ in _outcome(trace, values)]
     return Table([*header, "likeliest"], rows, len(header) + 1, _title(values), notes)
 
@@ -88,13 +88,13 @@ def _predictions(values: Values, width: int) -> Iterator[Line]:
 def _cells(number: int, prediction: Prediction) -> list[str]:
     cells = [str(number), short(prediction.reads)]
     if chosen := prediction.chosen:
-        cells += [short(chosen.text), _percent(chosen.probability)]
+        cells += [short(chosen.text), percent(chosen.probability)]
     return cells if prediction.loss is None else [*cells, f"{prediction.loss:.2f}"]
 
 
 def _candidate(candidate: Candidate, chosen: Candidate | None) -> Line:
     style = "yellow" if chosen and chosen.id == candidate.id else ""
-    return [Span(short(candidate.text), style), Span(f" {_percent(candidate.probability)}", "dim")]
+    return [Span(short(candidate.text), style), Span(f" {percent(candidate.probability)}", "dim")]
 
 
 def _outcome(trace: Trace, values: Values) -> Iterator[tuple[str, str]]:
@@ -109,7 +109,7 @@ def _outcome(trace: Trace, values: Values) -> Iterator[tuple[str, str]]:
         yield f"Output: {safe(values.output)}", "bold"
 
 
-def _percent(probability: float) -> str:
+def percent(probability: float) -> str:
     """Never rounded to certainty, or to impossibility."""
     if probability >= 0.9995:
         return ">99.9%"

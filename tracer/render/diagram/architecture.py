@@ -1,0 +1,184 @@
+"""Read our own model's trace as the paper's boxes, under the names that courses use."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, cast
+
+from tracer.config.schema import Config, StackName
+from tracer.render.diagram.parts import (
+    Beside,
+    Box,
+    Column,
+    Residual,
+    Shape,
+    Stage,
+    first_shape,
+    frame,
+)
+from tracer.render.rows import LANDMARKS, View
+from tracer.render.words import decoder_words
+from tracer.tracing.trace import Trace
+from tracer.tracing.tree import Node, Pass
+
+_WORDS = 7
+_TITLES = {
+    "tokens": "Embedding",
+    "types": "Token types",
+    "patches": "Cut into patches",
+    "class_token": "Prepend a class token",
+    "convolved": "Convolution",
+    "widened": "Linear",
+    "narrowed": "Linear",
+    "transform": "Linear and activation",
+    "summary": "Take one position",
+    "pooled": "Pooler",
+    "all_logits": "Linear",
+    "logits": "Linear",
+    "probabilities": "Softmax",
+    "loss": "Cross-entropy loss",
+    "unused": "Unused weight",
+}
+
+
+def columns(trace: Trace, config: Config, view: View) -> list[Column]:
+    """A column for each stack. The head stands on the last."""
+    found: list[Column] = []
+    for run in trace.shown:
+        tree = run.tree.expanded() if view.expand else run.tree
+        for node in tree.children:
+            if node.kind == "stack":
+                reader = _Reader(config.for_stack(cast(StackName, node.path)), run, view.detail)
+                found.append(_column(trace, reader, node))
+            else:
+                found[-1] = found[-1]._replace(stages=(*found[-1].stages, reader.head(node)))
+    return found
+
+
+def _column(trace: Trace, reader: "_Reader", stack: Node) -> Column:
+    given = first_shape(stack.inputs, reader.run.sizes)
+    reads, words = _input(trace, reader, stack)
+    stages = tuple(reader.stack(stack))
+    loops = bool(reader.run.step)
+    return Column(stack.path, stack.path.title(), stack.params, reads, words, given, stages, loops)
+
+
+def _input(trace: Trace, reader: "_Reader", stack: Node) -> tuple[str, str]:
+    """What a stack reads, and the words if the user gave any."""
+    plan, config, step = trace.plan, reader.config, reader.run.step
+    if config.image or config.audio:
+        return "Image" if config.image else "Spectrogram", ""
+    if stack.path == "encoder":
+        words = plan.source or plan.prompt
+        shown = words if len(words) <= _WORDS else (*words[: _WORDS - 1], "…")
+        return "Source tokens" if "src_len" in plan.lengths else "Tokens", " ".join(shown)
+    length = plan.length_at(step) if step else plan.lengths[plan.decoder_axis]
+    start = length - 1 if step and step > 1 and trace.request.kv_cache else 0
+    text = " ".join(
+        decoder_words(trace, start, length, _WORDS) if plan.target or plan.prompt else ()
+    )
+    if step:
+        return "The newest token" if start else "Tokens so far", text
+    return "Target tokens, shifted right" if "tgt_len" in plan.lengths else "Tokens", text
+
+
+class _Reader(NamedTuple):
+    config: Config  # as this stack sees it
+    run: Pass
+    detail: bool
+
+    def stack(self, stack: Node) -> Iterator[Stage]:
+        for node in stack.children:
+            if node.kind == "layer":
+                yield frame(node, tuple(self.layer(node)))
+            elif node.name == "embedding":
+                yield from self.embedding(node)
+            elif node.name == "positions":
+                notes = ("added to the scores of", "each self-attention")
+                yield Beside(self.box(node, "Position bias", "embedding", *notes))
+            else:
+                yield self.box(node)
+
+    def embedding(self, embedding: Node) -> Iterator[Stage]:
+        stream = None
+        for node in embedding.children:
+            box = self.box(node, fill="embedding")
+            if node.name in ("types", "positions"):
+                if node.name == "positions":
+                    box = box._replace(title=f"{self.config.positions.title()} positions")
+                total = embedding.get(f"{embedding.path}.sum") or node
+                yield Beside(box, Box(total.path, "+", "paper", 0, stream))
+            elif node.name == "class_token":
+                stream = first_shape(embedding.outputs, self.run.sizes)
+                yield box._replace(output=stream)
+            elif node.name not in ("one_hot", "sum"):
+                stream = box.output
+                second = node.name == "tokens" and self.config.audio
+                yield box._replace(title="Convolution, stride 2") if second else box
+
+    def layer(self, layer: Node) -> Iterator[Stage]:
+        waiting, nodes = [], list(layer.children)
+        while nodes:
+            node = nodes.pop(0)
+            if node.kind != "residual":
+                waiting.append(node)
+                continue
+            join = self.box(node, "+", "paper")
+            if self.config.norm_position == "post":
+                join = self.box(nodes.pop(0), "Add & Norm")
+            yield self.residual(waiting, join)
+            waiting = []
+
+    def residual(self, nodes: Sequence[Node], join: Box) -> Residual:
+        """A node that doesn't read the one before it starts a second branch."""
+        boxes = [self.sublayer(node) for node in nodes]
+        paths = [node.path for node in nodes]
+        for index, node in enumerate(nodes[1:], start=1):
+            if (source := node.inputs[0].source) != paths[index - 1]:
+                fork = paths.index(source) + 1 if source in paths else 0
+                branches = tuple(boxes[fork:index]), tuple(boxes[index:])
+                return Residual(tuple(boxes[:fork]), branches, join)
+        return Residual(tuple(boxes), (), join)
+
+    def sublayer(self, node: Node) -> Box:
+        sizes = self.run.sizes
+        if attends := node.attends:
+            if attends.cross:
+                return self.box(node, "Cross-attention")._replace(reads="cross")
+            notes = [f"a window of {sizes['window']:,}"] if attends.windowed else []
+            notes += ["K and V from one latent vector"] * bool(self.config.latent)
+            notes += ["rotary positions on Q and K"] * (self.config.positions == "rotary")
+            title = "Masked self-attention" if attends.causal else "Self-attention"
+            return self.box(node, title, "", *notes)._replace(reads="self")
+        if node.get(f"{node.path}.router"):
+            note = f"{sizes['top_k']:,} of {sizes['experts']:,} experts for each token"
+            shared = ["and a shared one"] * bool(node.get(f"{node.path}.shared"))
+            return self.box(node, "Mixture of experts", "", note, *shared)
+        return self.box(node, "Feed-forward" if node.kind == "feed_forward" else "")
+
+    def head(self, node: Node) -> Stage:
+        if node.name == "unused":
+            return Beside(self.box(node, fill="head"))
+        if node.name == "probabilities" and self.run.step:
+            return self.box(node, "", "", "of the last position")
+        if node.name == "logits" and not node.weights:
+            return self.box(node, _TITLES["summary"], "value")
+        return self.box(node, fill="head" if node.weights else "")
+
+    def box(self, node: Node, title: str = "", fill: str = "", *notes: str) -> Box:
+        if node.kind == "norm":
+            title, fill = title or ("RMSNorm" if self.config.norm == "rms" else "LayerNorm"), "norm"
+        title = title or _TITLES.get(node.name) or node.name.replace("_", " ").capitalize()
+        lender = next((weight.shares for weight in node.weights if weight.shares), "")
+        if lender and ".layers." not in lender:  # a frame says so for its whole layer
+            notes += (f"tied to the {lender.partition('.')[0]}'s embedding",)
+        output = first_shape(node.outputs, self.run.sizes)
+        inside = tuple(self.inside(node))
+        return Box(node.path, title, fill or node.kind, node.params, output, notes, inside)
+
+    def inside(self, part: Node) -> Iterator[tuple[str, Shape]]:
+        for node in part.walk() if self.detail else part.children:
+            prefix = node.path[len(part.path) + 1 :].removesuffix(node.name)
+            for weight in node.weights if self.detail else ():
+                yield prefix + weight.name, Shape(weight, self.run.sizes)
+            wanted = self.detail or node.name in LANDMARKS or node.kind == "cache"
+            if wanted and node is not part and not node.children:
+                yield prefix + node.name, Shape(node.outputs[0], self.run.sizes)

@@ -1,0 +1,95 @@
+"""What is put on the paper, with the room that each mark takes. y grows downwards."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+from rich.cells import cell_len
+
+from tracer.render.diagram.parts import Shape
+from tracer.render.screen import Line
+
+Point = tuple[float, float]
+Anchor = Literal["start", "middle", "end"]
+
+
+class Font(NamedTuple):
+    size: float
+    bold: bool = False
+    ink: str = "text"
+
+
+TITLE, HEADING, LABEL = Font(18, True), Font(15, True), Font(13, True)
+PLAIN, SMALL, FIGURES, LETTER = Font(13), Font(11, ink="dim"), Font(11.5), Font(10, True, "dim")
+
+
+class Area(NamedTuple):
+    left: float
+    top: float
+    right: float
+    bottom: float
+
+    @staticmethod
+    def around(marks: Iterable["Mark"]) -> "Area":
+        lefts, tops, rights, bottoms = zip(*(mark.area for mark in marks), strict=True)
+        return Area(min(lefts), min(tops), max(rights), max(bottoms))
+
+
+class Text(NamedTuple):
+    x: float
+    y: float  # of its middle
+    spans: Line
+    font: Font
+    anchor: Anchor = "start"
+    shape: Shape | None = None  # the page writes these anew, in no more than `room`
+    room: float = 0
+
+    @property
+    def area(self) -> Area:
+        width = text_width("".join(span.text for span in self.spans), self.font)
+        left = left_edge(self.x, width, self.anchor)
+        return Area(left, self.y - self.font.size / 2, left + width, self.y + self.font.size / 2)
+
+
+class Wire(NamedTuple):
+    """Level and upright lines. A "blank" is a worksheet's line to write on."""
+
+    points: tuple[Point, ...]
+    style: Literal["arrow", "line", "loop", "blank"] = "arrow"
+
+    @property
+    def area(self) -> Area:
+        xs, ys = zip(*self.points, strict=True)
+        return Area(min(xs), min(ys), max(xs), max(ys))
+
+
+class Panel(NamedTuple):
+    """A box, a plus sign or a frame, with what is written on it."""
+
+    area: Area
+    path: str
+    title: str
+    fill: str
+    marks: tuple[Text | Wire, ...] = ()
+
+
+Mark = Text | Wire | Panel
+
+
+def left_edge(x: float, width: float, anchor: Anchor) -> float:
+    return x - width * {"start": 0, "middle": 0.5, "end": 1}[anchor]
+
+
+@lru_cache(maxsize=4096)
+def text_width(text: str, font: Font) -> float:
+    """An upper bound for Helvetica and the fonts that share its widths."""
+    return sum(map(_letter_width, text)) * font.size * (1.08 if font.bold else 1)
+
+
+def _letter_width(letter: str) -> float:
+    for letters, width in (("ijl.,:;' ", 0.28), ("ftrI()[]-/", 0.36), ("mwMW@%…", 1.0)):
+        if letter in letters:
+            return width
+    if letter.isascii() or letter in "×–":
+        return 0.78 if letter.isupper() or letter == "&" else 0.57
+    return 1.05 if cell_len(letter) > 1 else 0.85

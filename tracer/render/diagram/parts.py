@@ -1,0 +1,90 @@
+"""What a figure is made of, before anything has a place."""
+
+from collections.abc import Mapping
+from itertools import groupby
+from typing import NamedTuple
+
+from tracer.render import numbers
+from tracer.render.screen import Line
+from tracer.tracing.tree import Node, Value
+
+
+class Shape(NamedTuple):
+    value: Value
+    sizes: Mapping[str, int]
+
+    @property
+    def spans(self) -> Line:
+        return numbers.shape(self.value, self.sizes)
+
+
+class Box(NamedTuple):
+    path: str
+    title: str  # "+" is drawn as a circle
+    fill: str
+    params: int = 0
+    output: Shape | None = None
+    notes: tuple[str, ...] = ()
+    inside: tuple[tuple[str, Shape], ...] = ()  # tensors worth a line of their own
+    reads: str = ""  # for attention, where K and V come from: "self" or "cross"
+
+
+class Residual(NamedTuple):
+    """Boxes with an arrow around them. A parallel layer has two branches after its stem."""
+
+    stem: tuple[Box, ...]
+    branches: tuple[tuple[Box, ...], ...]
+    join: Box
+
+
+class Beside(NamedTuple):
+    """A box next to the stream, which `join` adds to it. Without one it is used elsewhere."""
+
+    box: Box
+    join: Box | None = None
+
+
+class Frame(NamedTuple):
+    """A layer, standing for all that equal it."""
+
+    path: str
+    repeat: int
+    params: int
+    notes: tuple[str, ...]
+    stages: tuple["Stage", ...]
+
+
+Stage = Box | Residual | Beside | Frame
+
+
+class Column(NamedTuple):
+    """One stack, from its input upwards."""
+
+    path: str
+    title: str
+    params: int
+    reads: str
+    words: str
+    input: Shape | None
+    stages: tuple[Stage, ...]
+    loops: bool = False  # its output is fed back
+
+
+def first_shape(values: tuple[Value, ...], sizes: Mapping[str, int]) -> Shape | None:
+    return Shape(values[0], sizes) if values else None
+
+
+def frame(layer: Node, stages: tuple[Stage, ...]) -> Frame:
+    notes = [_which(layer.indices)]
+    lenders = [weight.shares for node in layer.walk() for weight in node.weights]
+    if lenders and all(lenders):
+        notes.append("shared weights")
+    return Frame(layer.path, layer.repeat, layer.params, tuple(notes), stages)
+
+
+def _which(indices: tuple[int, ...]) -> str:
+    """layer 3, layers 0–5, or layers 0, 2, …, 10."""
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(indices), lambda p: p[1] - p[0])]
+    spans = [f"{run[0]}–{run[-1]}" if run[1:] else str(run[0]) for run in runs]
+    shown = spans if len(spans) <= 3 else [*spans[:2], "…", spans[-1]]
+    return f"layer{'s' * (len(indices) > 1)} {', '.join(shown)}"

@@ -1,0 +1,243 @@
+"""Draw one column from the bottom up, around x = 0."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+from tracer.render.diagram.marks import (
+    FIGURES,
+    HEADING,
+    LABEL,
+    LETTER,
+    PLAIN,
+    SMALL,
+    TITLE,
+    Anchor,
+    Area,
+    Font,
+    Mark,
+    Panel,
+    Point,
+    Text,
+    Wire,
+    left_edge,
+    text_width,
+)
+from tracer.render.diagram.parts import Beside, Box, Column, Frame, Residual, Shape, Stage
+from tracer.render.screen import line
+
+NARROWEST, PAD, HEAD, ROW = 230, 11, 28, 15  # a box: its width, margin, first and further lines
+PLUS, PRONG, LANE, BLANK = 10, 56, 20, 84
+
+
+class Pen:
+    """`side` is where residual arrows go: -1 for left and 1 for right. Shapes take the other."""
+
+    def __init__(self, column: Column, side: int, blank: Collection[str]) -> None:
+        self.side, self.blank = side, blank
+        self.width = max([NARROWEST, *map(self._needs, _stream(column.stages))])
+        self.marks: list[Mark] = []
+        self.ports: list[Point] = []  # where a cross-attention's K and V are to be delivered
+        self.x = self.y = self.tail = 0.0  # the wire that is being drawn began at `tail`
+        self._foot(column)
+        self._leave(column.input)
+        self._stages(column.stages)
+
+    def _foot(self, column: Column) -> None:
+        self.marks.append(self._text(0, 12, column.reads, PLAIN, "middle", "labels"))
+        if column.words:
+            self.marks.append(self._text(0, 28, column.words, SMALL, "middle"))
+        self.marks.append(self._text(0, 48, column.title, HEADING, "middle", "labels"))
+        if column.params:
+            count = f"{column.params:,} parameters"
+            self.marks.append(self._text(0, 66, count, SMALL, "middle", "counts"))
+
+    def _stages(self, stages: Sequence[Stage]) -> None:
+        for stage in stages:
+            match stage:
+                case Box():
+                    self._box(stage)
+                case Residual():
+                    self._residual(stage)
+                case Beside():
+                    self._beside(stage)
+                case Frame():
+                    self._frame(stage)
+
+    def _box(self, box: Box) -> Area:
+        if box.reads:
+            self._prongs(box.reads == "cross")
+        else:
+            self.y -= 7
+            self.marks.append(Wire(((self.x, self.tail), (self.x, self.y))))
+        width = 2 * PLUS if box.title == "+" else self.width
+        panel = self._panel(box, self.x - width / 2, self.y, width)
+        self.marks.append(panel)
+        self.y = panel.area.top
+        self._leave(box.output)
+        return panel.area
+
+    def _leave(self, shape: Shape | None) -> None:
+        """Begin a wire, and write beside it what it carries."""
+        self.tail = self.y
+        if shape:
+            anchor: Anchor = "end" if self.side > 0 else "start"
+            x, room = self.x - 8 * self.side, self.width / 2 - 8
+            self.marks.append(self._shape(x, self.y - 12, shape, anchor, room))
+        self.y -= 22 if "shapes" in self.blank else 17  # handwriting needs more room
+
+    def _prongs(self, cross: bool) -> None:
+        """V, K and Q, as in the paper. In cross-attention only Q comes from below."""
+        x, fork = self.x, self.y - 8
+        upper = fork - 8 * cross
+        self.y = upper - 19
+        start = ((x, self.tail), (x, fork))
+        self.marks.append(Wire((*start, (x + PRONG, fork), (x + PRONG, self.y))))
+        if cross:
+            self.ports.append(port := (x - PRONG - LANE, upper))
+            self.marks += [Wire((port, (at, upper), (at, self.y))) for at in (x - PRONG, x)]
+        else:
+            self.marks.append(Wire((*start, (x - PRONG, fork), (x - PRONG, self.y))))
+            self.marks.append(Wire((start[0], (x, self.y))))
+        if "labels" not in self.blank:
+            for at, letter in zip((x - PRONG, x, x + PRONG), "VKQ", strict=True):
+                self.marks.append(self._text(at + 7, self.y + 9, letter, LETTER))
+
+    def _residual(self, residual: Residual) -> None:
+        fork, first = self.y - 7, len(self.marks)
+        self.y -= 7 if residual.stem and residual.stem[0].reads else 13
+        self._stages(residual.stem)
+        if residual.branches:
+            self._branches(residual.branches)
+        around = Area.around(self.marks[first:])
+        join = self._box(residual.join)
+        lane, edge = (around.right, join.right) if self.side > 0 else (around.left, join.left)
+        lane, level = lane + LANE * self.side, (join.top + join.bottom) / 2
+        self.marks.append(
+            Wire(((0, fork + 5), (0, fork), (lane, fork), (lane, level), (edge, level)))
+        )
+
+    def _branches(self, branches: Sequence[Sequence[Box]]) -> None:
+        tail, fork, ends = self.tail, self.y - 8, []
+        for direction, boxes in zip((-1, 1), branches, strict=True):
+            self.x = direction * (self.width + LANE) / 2
+            self.y = self.tail = fork - 8
+            self.marks.append(
+                Wire(((0, tail), (0, fork), (self.x, fork), (self.x, self.y)), "line")
+            )
+            self._stages(boxes)
+            ends.append((self.x, self.tail, self.y))
+        meet = min(y for _, _, y in ends) - 6
+        self.x, self.y, self.tail = 0, meet - 12, meet - 8
+        for x, tail, _ in ends:
+            self.marks.append(Wire(((x, tail), (x, meet), (0, meet), (0, self.tail)), "line"))
+
+    def _beside(self, beside: Beside) -> None:
+        box = beside.box
+        if box.output:
+            box = box._replace(inside=(*box.inside, ("", box.output)))
+        width, clear = self._inner_width(box), max(self._height(box) / 2 - PLUS, 0)
+        self.y -= max(clear - 12, 0)
+        level = self.y - 7 - PLUS
+        near = (PLUS + 26) * self.side
+        left = near if self.side > 0 else near - width
+        self.marks.append(panel := self._panel(box, left, level + self._height(box) / 2, width))
+        if beside.join:
+            self._box(beside.join)
+            self.marks.append(Wire(((near, level), (PLUS * self.side, level))))
+        self.y = min(self.y, panel.area.top - 6)
+
+    def _frame(self, frame: Frame) -> None:
+        self.y -= 6
+        bottom, first = self.y, len(self.marks)
+        self.y -= 6
+        self._stages(frame.stages)
+        self.y -= 4
+        inner = Area.around(self.marks[first:])
+        area = Area(inner.left - 14, self.y, inner.right + 14, bottom)
+        self.marks.insert(first, Panel(area, frame.path, frame.notes[0], "frame"))
+        lines = [(f"×{frame.repeat:,}", TITLE, "")] * (frame.repeat > 1)
+        lines += [(note, SMALL, "") for note in frame.notes]
+        count = f"{frame.params:,}" + " each" * (frame.repeat > 1)
+        lines += [(count, SMALL, "counts")] * bool(frame.params)
+        x = area.right + 10 if self.side > 0 else area.left - 10
+        y = (area.top + area.bottom) / 2 - 9 * len(lines)
+        for text, font, role in lines:
+            anchor: Anchor = "start" if self.side > 0 else "end"
+            self.marks.append(self._text(x, y + font.size / 2, text, font, anchor, role))
+            y += font.size + 5
+        self.y -= 8
+
+    def _panel(self, box: Box, left: float, bottom: float, width: float) -> Panel:
+        area = Area(left, bottom - self._height(box), left + width, bottom)
+        if box.title == "+":
+            return Panel(area, box.path, box.title, box.fill)
+        start, end, y = left + PAD, area.right - PAD, area.top + HEAD / 2
+        marks = [self._text(start, y, box.title, LABEL, "start", "labels")]
+        if box.params:
+            marks.append(self._text(end, y, f"{box.params:,}", FIGURES, "end", "counts"))
+        y += 2
+        for note in self._notes(box):
+            marks.append(self._text(start, y := y + ROW, note, SMALL))
+        for name, shape in box.inside:
+            y += ROW
+            marks += [self._text(start, y, name, SMALL, "start", "labels")] if name else []
+            room = end - start - text_width(name, SMALL) - 6
+            marks.append(self._shape(end, y, shape, "end", room))
+        fill = "paper" if "labels" in self.blank else box.fill  # or the colour would tell
+        return Panel(area, box.path, box.title, fill, tuple(marks))
+
+    def _notes(self, box: Box) -> tuple[str, ...]:
+        return () if "labels" in self.blank else box.notes
+
+    def _height(self, box: Box) -> float:
+        return (
+            2 * PLUS if box.title == "+" else HEAD + ROW * (len(self._notes(box)) + len(box.inside))
+        )
+
+    def _inner_width(self, box: Box) -> float:
+        def width(mark: Mark) -> float:
+            return mark.area.right - mark.area.left
+
+        count = width(self._text(0, 0, f"{box.params:,}", FIGURES, role="counts")) + 14
+        lines = [
+            width(self._text(0, 0, box.title, LABEL, role="labels")) + count * bool(box.params)
+        ]
+        lines += [text_width(note, SMALL) for note in self._notes(box)]
+        for name, shape in box.inside:
+            named = width(self._text(0, 0, name, SMALL, role="labels")) + 14 if name else 0
+            lines.append(named + width(self._shape(0, 0, shape)))
+        return 2 * round(max(lines) / 2 + PAD + 1)
+
+    def _needs(self, box: Box) -> float:
+        beside = self._shape(0, 0, box.output).area.right if box.output else 0
+        return max(self._inner_width(box), 2 * round(beside + 8))
+
+    def _text(
+        self, x: float, y: float, text: str, font: Font, anchor: Anchor = "start", role: str = ""
+    ) -> Text | Wire:
+        if role in self.blank:
+            return _blank(x, y, anchor, BLANK * (1.6 if font.size >= LABEL.size else 0.8))
+        return Text(x, y, line(text), font, anchor)
+
+    def _shape(
+        self, x: float, y: float, shape: Shape, anchor: Anchor = "start", room: float = 0
+    ) -> Text | Wire:
+        if "shapes" in self.blank:
+            return _blank(x, y, anchor, BLANK)
+        return Text(x, y, shape.spans, FIGURES, anchor, shape, room)
+
+
+def _blank(x: float, y: float, anchor: Anchor, width: float) -> Wire:
+    left = left_edge(x, width, anchor)
+    return Wire(((left, y + 6), (left + width, y + 6)), "blank")
+
+
+def _stream(stages: Sequence[Stage]) -> Iterator[Box]:
+    """The boxes that stand on the stream, and so share one width."""
+    for stage in stages:
+        match stage:
+            case Box():
+                yield stage
+            case Residual(stem, branches, join):
+                yield from (*stem, *(box for branch in branches for box in branch), join)
+            case Frame():
+                yield from _stream(stage.stages)

@@ -1,0 +1,48 @@
+// The diagram comes drawn. Only its shapes are written anew.
+
+const diagram = byId("diagram");
+let drawn = null;
+
+function drawDiagram() {
+  if (drawn !== scene.diagram) {
+    diagram.innerHTML = pool[(drawn = scene.diagram)];
+    const svg = diagram.firstElementChild;
+    svg.style.minWidth = `${0.72 * svg.width.baseVal.value}px`; // any smaller can't be read
+  }
+  const labels = [...diagram.querySelectorAll("[data-shape]")];
+  for (const label of labels) {
+    label.removeAttribute("textLength");
+    label.replaceChildren(...shapeRuns(label.dataset.shape).map(tspan));
+  }
+  for (const label of labels.filter((label) => label.getComputedTextLength() > label.dataset.room)) {
+    label.setAttribute("textLength", label.dataset.room);
+    label.setAttribute("lengthAdjust", "spacingAndGlyphs");
+  }
+  const sized = (name) => make("span", ink(name), `${name} ${commas(sizes[name])}`);
+  byId("key").replaceChildren(...scene.key.map(sized));
+}
+
+function tspan([text, className]) {
+  const element = document.createElementNS(diagram.firstElementChild.namespaceURI, "tspan");
+  element.setAttribute("class", className);
+  element.textContent = text;
+  return element;
+}
+
+// Mark the smallest box or frame that holds the part.
+function highlight(path) {
+  const boxes = [...diagram.querySelectorAll("[data-path]")];
+  const holders = boxes.map((box) => box.dataset.path).filter((own) => isUnder(path, own));
+  const smallest = holders.sort((a, b) => b.length - a.length)[0];
+  for (const box of boxes) box.ariaPressed = box.dataset.path === smallest;
+}
+
+function choose(event) {
+  const box = event.target.closest("[data-path]");
+  if (!box || (event.key && !["Enter", " "].includes(event.key))) return;
+  event.preventDefault();
+  reveal(box.dataset.path);
+}
+
+diagram.addEventListener("click", choose);
+diagram.addEventListener("keydown", choose);

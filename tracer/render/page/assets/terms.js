@@ -1,0 +1,62 @@
+// The trace's formulas, evaluated in exact integers and written as the terminal writes them.
+
+const data = JSON.parse(document.getElementById("data").textContent);
+const pool = data.pool;
+
+// What the controls say, and the scene and the sizes that follow from it.
+const state = { ...data.start };
+let scene, sizes;
+
+function evaluate(formula, given = sizes) {
+  const term = ([factor, names]) => names.reduce((n, name) => n * given[name], BigInt(factor));
+  return pool[formula].terms.map(term).reduce((a, b) => a + b, 0n);
+}
+
+function chosenSizes() {
+  const chosen = [...Object.keys(data.ranges), "step"].map((name) => [name, state[name]]);
+  const all = [...Object.entries(data.sizes), ...chosen];
+  return Object.fromEntries(all.map(([name, size]) => [name, BigInt(size)]));
+}
+
+function sizesOf(scene) {
+  const given = chosenSizes();
+  const least = (formulas) =>
+    formulas.map((formula) => evaluate(formula, given)).reduce((a, b) => (a < b ? a : b));
+  const derived = Object.entries(scene.sizes).map(([name, formulas]) => [name, least(formulas)]);
+  return { ...given, ...Object.fromEntries(derived) };
+}
+
+const grouping = new Intl.NumberFormat("en-US");
+const commas = (number) => grouping.format(number);
+const ink = (name) => `ink-${data.inks[name] ?? "text"}`;
+const byId = (id) => document.getElementById(id);
+const isUnder = (path, parent) => path === parent || path.startsWith(`${parent}.`);
+
+// Children are appended as text or as nodes, and never read as markup.
+function make(tag, className, ...children) {
+  const element = document.createElement(tag);
+  if (className) element.className = className;
+  element.append(...children.flat().filter(Boolean));
+  return element;
+}
+
+// Pairs of a text and its ink, for the axes of a shape with × between them.
+function shapeRuns(shape, write = (axis) => commas(evaluate(axis))) {
+  const runs = pool[shape].flatMap((axis) => [["×", "ink-dim"], [write(axis), ink(pool[axis].text)]]);
+  return runs.length ? runs.slice(1) : [["scalar", "ink-text"]];
+}
+
+const spans = (runs) => runs.map(([text, className]) => make("span", className, text));
+const shapeOf = (shape) => make("span", "shape", spans(shapeRuns(shape)));
+
+function axesOf(shape) {
+  const runs = pool[shape].length ? shapeRuns(shape, (axis) => pool[axis].text) : [];
+  return make("span", "axes", spans(runs));
+}
+
+// A formula in words, or with the numbers in.
+function formulaOf(formula, numbers) {
+  const piece = (text, index) =>
+    index % 2 ? make("span", ink(text), numbers ? commas(sizes[text]) : text) : text;
+  return pool[formula].text.split(/([A-Za-z_]\w*)/).map(piece);
+}

@@ -1,0 +1,137 @@
+// The tree of parts. It is one stop for Tab; the arrow keys move, open and close.
+
+const tree = byId("tree");
+const toggled = new Map(); // path to whether the reader opened or closed it
+let rows = [];
+let selected = null; // a path
+
+// `origin` is the path under which the diagram, whose layers stay folded, knows a part.
+function partsOf(indices, move = (path) => path) {
+  const part = (node, move) => ({ ...node, origin: node.path, path: move(node.path), move });
+  const parts = [];
+  const layers = [];
+  const flush = () => parts.push(...layers.splice(0).sort((a, b) => a.index - b.index));
+  for (const node of indices.map((index) => pool[index])) {
+    if (!state.expand || !pool[node.layers].length) {
+      flush();
+      parts.push(part(node, move));
+      continue;
+    }
+    const stem = node.path.split(".").slice(0, -1);
+    for (const index of pool[node.layers]) {
+      const own = [...stem, index].join(".");
+      const moved = (path) => move(isUnder(path, node.path) ? own + path.slice(node.path.length) : path);
+      layers.push({ ...part(node, moved), index, label: `${stem.at(-1) ?? "layers"}.${index}` });
+    }
+  }
+  flush();
+  return parts;
+}
+
+const childrenOf = (part) => partsOf(part.children, part.move);
+const isFolded = (part) => !state.expand && pool[part.layers].length > 1;
+
+function isOpen(part, level) {
+  const usually = state.detail || ["stack", "layer"].includes(part.kind) || (data.fixed && level < 2);
+  return part.children.length > 0 && (toggled.get(part.path) ?? usually);
+}
+
+function* visibleRows(parts, level) {
+  for (const part of parts) {
+    const open = isOpen(part, level);
+    yield { part, level, open, element: rowElement(part, level, open) };
+    if (open) yield* visibleRows(childrenOf(part), level + 1);
+  }
+}
+
+function rowElement(part, level, open) {
+  const [output] = part.outputs;
+  const params = evaluate(part.params);
+  const shape = output === undefined ? [make("span"), make("span", "axes")] : [shapeOf(output), axesOf(output)];
+  const count = params ? [isFolded(part) && make("small", "", "each "), commas(params)] : [];
+  const row = make("div", `row ${part.kind}`, make("span", "name", part.label), shape, make("span", "count", count));
+  Object.assign(row, { role: "treeitem", ariaLevel: level, tabIndex: -1 });
+  if (part.children.length) row.ariaExpanded = open;
+  row.dataset.path = part.path;
+  row.style.setProperty("--level", level - 1);
+  return row;
+}
+
+function passTitle(pass) {
+  if (pass.name === "step") return `Step ${commas(state.step)} of ${commas(state.steps)}`;
+  return scene.step && "The encoder runs once, and every step reuses its output";
+}
+
+function drawTree() {
+  const content = document.createDocumentFragment();
+  rows = scene.passes.flatMap((pass) => {
+    const own = [...visibleRows(partsOf(pass.nodes), 1)];
+    if (passTitle(pass)) content.append(make("div", "pass", passTitle(pass)));
+    for (const row of own) content.append(row.element);
+    return own;
+  });
+  tree.replaceChildren(content);
+  const nearest = rows.findLast((row) => selected && isUnder(selected, row.part.path));
+  const first = rows.find((row) => row.part.kind === "attention") ?? rows[0];
+  if (first) select(nearest ?? first);
+}
+
+function select(row) {
+  for (const other of tree.querySelectorAll("[aria-selected]")) {
+    Object.assign(other, { ariaSelected: null, tabIndex: -1 });
+  }
+  Object.assign(row.element, { ariaSelected: true, tabIndex: 0 });
+  selected = row.part.path;
+  inspect(row.part);
+  highlight(row.part.origin);
+}
+
+const selectedRow = () => rows.find((row) => row.part.path === selected);
+
+// Open the way down to a part, and bring it into view without moving the page.
+function reveal(path) {
+  const names = path.split(".");
+  for (let n = 1; n < names.length; n++) toggled.set(names.slice(0, n).join("."), true);
+  selected = path;
+  drawTree();
+  const top = selectedRow().element.offsetTop;
+  if (top < tree.scrollTop || top > tree.scrollTop + tree.clientHeight - 30) {
+    tree.scrollTop = top - tree.clientHeight / 2;
+  }
+}
+
+function moveTo(row, open = row?.open) {
+  if (!row) return;
+  select(row);
+  if (open !== row.open && row.part.children.length) {
+    toggled.set(row.part.path, open);
+    drawTree();
+  }
+  selectedRow().element.focus();
+}
+
+tree.addEventListener("click", ({ target }) => {
+  const row = rows.find((row) => row.element.contains(target));
+  // A click on the numbers of an open part selects it and leaves it open.
+  const closes = row?.open && target.matches(".name");
+  moveTo(row, !closes);
+});
+
+tree.addEventListener("keydown", (event) => {
+  const row = selectedRow();
+  const at = rows.indexOf(row);
+  const parent = () => rows.findLast((other, index) => index < at && other.level < row.level);
+  const action = {
+    ArrowDown: () => moveTo(rows[at + 1]),
+    ArrowUp: () => moveTo(rows[at - 1]),
+    ArrowRight: () => (row.open ? moveTo(rows[at + 1]) : moveTo(row, true)),
+    ArrowLeft: () => (row.open ? moveTo(row, false) : moveTo(parent())),
+    Home: () => moveTo(rows[0]),
+    End: () => moveTo(rows.at(-1)),
+    Enter: () => moveTo(row, !row.open),
+    " ": () => moveTo(row, !row.open),
+  }[event.key];
+  if (!action || event.altKey || event.metaKey) return;
+  event.preventDefault();
+  action();
+});

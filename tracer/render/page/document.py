@@ -1,0 +1,108 @@
+"""Fill the page's template with a trace."""
+
+from functools import cache
+
+import msgspec
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+
+from tracer import limits
+from tracer.accounting.parameters import COMPONENTS, parameter_formulas
+from tracer.render import values
+from tracer.render.page.pool import Pool
+from tracer.render.page.scenes import Json, length_at, scene, steps_of, variants
+from tracer.render.palette import AXIS_COLOURS, FILLS, INKS
+from tracer.render.rows import View
+from tracer.render.screen import safe
+from tracer.render.trace_text import family
+from tracer.tracing.plan import END, START, Outline
+from tracer.tracing.trace import Trace
+
+
+def page(trace: Trace, view: View) -> str:
+    counts = parameter_formulas(trace.whole)
+    data = _data(trace, view)
+    return _template().render(
+        trace=trace,
+        family=family(trace),
+        counts={key: formula(trace.whole.sizes) for key, formula in counts.items()},
+        data=data,
+        # No "<" is left, so nothing in the data can end its script element.
+        json=msgspec.json.encode(data).decode().replace("<", "\\u003c"),
+        predictions=trace.values and values.values_table(trace, trace.values),
+        shades={"ink": INKS, "fill": FILLS},
+    )
+
+
+@cache
+def _template() -> Template:
+    environment = Environment(
+        loader=PackageLoader(__package__, "assets"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters |= {"printable": safe, "percent": values.percent, "commas": "{:,}".format}
+    return environment.get_template("page.html")
+
+
+def _data(trace: Trace, view: View) -> Json:
+    pool, counts = Pool(trace.whole.sizes), parameter_formulas(trace.whole)
+    scenes = [scene(variant, pool) for variant in variants(trace)]
+    for each in scenes:
+        each["words"] = pool.add([safe(word) for word in each["words"]])
+    return {
+        "start": {
+            "mode": trace.mode,
+            "cached": trace.request.kv_cache,
+            "steps": steps_of(trace),
+            "step": trace.focus.step or 1,
+            "detail": view.detail,
+            "expand": view.expand,
+            **trace.plan.lengths,
+        },
+        "sizes": {name: str(size) for name, size in trace.whole.sizes.items()},
+        "ranges": _ranges(trace),
+        "mostSteps": limits.STEPS,
+        "fixed": not trace.config,
+        "dtype": trace.request.dtype,
+        "decoderAxis": trace.plan.decoder_axis,
+        "lengthAtStep": pool.formula(length_at(trace.plan)),
+        "params": {name: pool.formula(counts[name]) for name in COMPONENTS if counts[name]},
+        "scenes": scenes,
+        "maps": _maps(trace),
+        "inks": AXIS_COLOURS,
+        "marks": {"start": START, "end": END},
+        "pool": pool.items,
+    }
+
+
+def _ranges(trace: Trace) -> dict[str, Json]:
+    """What each length may be set to. An image, or someone else's module, leaves no choice."""
+    lengths = trace.plan.lengths
+    if not trace.config:
+        return {axis: {"least": n, "most": n, "capped": False} for axis, n in lengths.items()}
+    outline = Outline.of(trace.config)
+    ranges = {
+        axis: {"least": 1, "most": longest or limits.SIZE, "capped": bool(longest)}
+        for axis, longest in ({"batch": 0} | outline.longest).items()
+    }
+    if outline.front_end == "image":
+        first = next(iter(outline.longest))
+        ranges[first]["least"] = lengths[first]
+    return ranges
+
+
+def _maps(trace: Trace) -> list[Json]:
+    return [
+        {
+            "kind": values.attention_kind(attention),
+            "layer": attention.layer,
+            "heads": attention.heads,
+            "queries": [safe(token) for token in attention.queries],
+            "keys": [safe(token) for token in attention.keys],
+            "weights": attention.weights,
+        }
+        for attention in (trace.values.maps if trace.values else ())
+    ]

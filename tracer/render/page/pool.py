@@ -1,0 +1,59 @@
+"""Trees as the page's JSON. Whatever two trees have in common is written once."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from tracer.render.diagram.parts import Shape
+from tracer.render.rows import Row
+from tracer.tracing.terms import Formula, plainly
+from tracer.tracing.tree import Node, Value
+
+
+class Pool:
+    """Each method gives an index into `items`."""
+
+    def __init__(self, sizes: Mapping[str, int]) -> None:
+        self.sizes = sizes
+        self.items: list[Any] = []
+        self._indices: dict[bytes, int] = {}
+
+    def add(self, item: object) -> int:
+        index = self._indices.setdefault(msgspec.json.encode(item), len(self.items))
+        if index == len(self.items):
+            self.items.append(item)
+        return index
+
+    def formula(self, formula: Formula) -> int:
+        """Coefficients are text, since JavaScript would round a large number."""
+        terms = [(str(factor), names) for factor, names in formula.terms]
+        return self.add({"text": plainly(formula, self.sizes).text(), "terms": terms})
+
+    def value(self, value: Value) -> int:
+        return self.add([self.formula(axis) for axis in value.axes])
+
+    def shape(self, shape: Shape) -> int:
+        return self.value(shape.value)
+
+    def node(self, node: Node, rows: Mapping[str, Row]) -> int:
+        """`rows` has the terminal's label and note for each path."""
+        weights = [
+            {"name": w.name, "shape": self.value(w), "shares": w.shares, "frozen": not w.trainable}
+            for w in node.weights
+        ]
+        return self.add(
+            {
+                "path": node.path,
+                "kind": node.kind,
+                "label": rows[node.path].label,
+                "note": rows[node.path].note,
+                "inputs": [(self.value(value), value.source) for value in node.inputs],
+                "outputs": [self.value(value) for value in node.outputs],
+                "weights": [self.add(weight) for weight in weights],
+                "params": self.formula(node.param_formula()),
+                "flops": self.formula(node.flop_formula()),
+                "layers": self.add(node.indices),
+                "children": [self.node(child, rows) for child in node.children],
+            }
+        )
