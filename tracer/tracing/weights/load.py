@@ -105,7 +105,8 @@ def _value(
             f"the config ties {names[-1]} to {names[0]}, but they differ in the checkpoint; "
             "set tie_word_embeddings to false in its config"
         )
-    return found[0]
+    # A copy is aligned in memory and a view of the file may not be, which slows every product.
+    return found[0].clone(memory_format=torch.contiguous_format)
 
 
 def _find(name: str, tensors: Tensors, layout: Layout | None, config: Config) -> Tensor | None:
