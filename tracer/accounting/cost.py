@@ -12,7 +12,7 @@ from tracer.accounting.parameters import parameter_formulas
 from tracer.tracing.blueprint import Blueprint
 from tracer.tracing.plan import BYTES, DType, Plan
 from tracer.tracing.terms import Formula, plainly
-from tracer.tracing.tree import Matmul
+from tracer.tracing.tree import Matmul, Pass
 
 Unit = Literal["flops", "bytes", "batch"]
 
@@ -22,6 +22,7 @@ FLOP_COMPONENTS: dict[str, Callable[[Matmul], bool]] = {
     "attention_scores": lambda m: m.component == "attention" and not m.weighted,
     "feed_forward": lambda m: m.component == "feed_forward",
     "output": lambda m: m.component == "output",
+    "other": lambda m: m.component in ("other", "norms"),
 }
 
 
@@ -46,15 +47,11 @@ class Cost(Struct, frozen=True):
         return self.figures[key].value
 
 
-class Ledger:
-    """Works out one model's figures. Only `activations` and `fit` may need a new run."""
+class Tally:
+    """The figures that one training pass settles, whoever wrote the model."""
 
-    def __init__(self, blueprint: Blueprint, plan: Plan, dtype: DType = "fp32") -> None:
-        self.blueprint, self.plan, self.dtype = blueprint, plan, dtype
-        self.whole = blueprint.train(plan)
-        self.generates = blueprint.config.generates
-        length = plan.lengths[plan.decoder_axis]
-        self.sizes = blueprint.sizes_at(plan, length) if self.generates else self.whole.sizes
+    def __init__(self, whole: Pass, dtype: DType) -> None:
+        self.whole, self.dtype, self.sizes = whole, dtype, whole.sizes
 
     def flops(self) -> Iterator[Figure]:
         count = self.whole.tree.flop_formula
@@ -62,18 +59,8 @@ class Ledger:
         for component, keep in FLOP_COMPONENTS.items():
             if formula := count(keep):
                 yield self._flops(f"{component}_flops", formula)
-        training = 3 * count() - count(lambda matmul: matmul.gradients == 1)
+        training = count() + count(lambda m: m.gradients > 0) + count(lambda m: m.gradients > 1)
         yield self._flops("training_flops", training)
-
-    def generation(self) -> Iterator[Figure]:
-        """The prompt is the encoder's pass, or else step 1. Decoding is every step after it."""
-        if not self.generates:
-            return
-        trees = self.blueprint.trees
-        prompt = trees.encode or self.blueprint.step_tree(1, kv_cache=False)
-        yield self._flops("prompt_flops", prompt.flop_formula())
-        yield self._decoding("decode_cached_flops", kv_cache=True)
-        yield self._decoding("decode_uncached_flops", kv_cache=False)
 
     def state(self) -> Iterator[Figure]:
         counts, size = parameter_formulas(self.whole), BYTES[self.dtype]
@@ -86,6 +73,32 @@ class Ledger:
             words = f"{times}{kind} parameters · bytes"
             numbers = f"{'2 · ' * (copies == 2)}{counts[kind](self.sizes):,} · {size}"
             yield Figure(key, formula(self.sizes), "bytes", (words, numbers), formula)
+
+    def _flops(self, key: str, formula: Formula) -> Figure:
+        shown = plainly(formula, self.sizes)
+        working = (shown.grouped(), shown.grouped(self.sizes))
+        return Figure(key, formula(self.sizes), "flops", working, formula)
+
+
+class Ledger(Tally):
+    """Works out one model's figures. Only `activations` and `fit` may need a new run."""
+
+    def __init__(self, blueprint: Blueprint, plan: Plan, dtype: DType = "fp32") -> None:
+        super().__init__(blueprint.train(plan), dtype)
+        self.blueprint, self.plan = blueprint, plan
+        self.generates = blueprint.config.generates
+        length = plan.lengths[plan.decoder_axis]
+        self.sizes = blueprint.sizes_at(plan, length) if self.generates else self.whole.sizes
+
+    def generation(self) -> Iterator[Figure]:
+        """The prompt is the encoder's pass, or else step 1. Decoding is every step after it."""
+        if not self.generates:
+            return
+        trees = self.blueprint.trees
+        prompt = trees.encode or self.blueprint.step_tree(1, kv_cache=False)
+        yield self._flops("prompt_flops", prompt.flop_formula())
+        yield self._decoding("decode_cached_flops", kv_cache=True)
+        yield self._decoding("decode_uncached_flops", kv_cache=False)
 
     def cache(self) -> Iterator[Figure]:
         if not self.generates:
@@ -131,11 +144,6 @@ class Ledger:
             f"({budget:,} - {state[0]:,}) / {each:,}",
         )
         yield Figure("max_inference_batch", max((budget - state[0]) // each, 0), "batch", working)
-
-    def _flops(self, key: str, formula: Formula) -> Figure:
-        shown = plainly(formula, self.sizes)
-        working = (shown.grouped(), shown.grouped(self.sizes))
-        return Figure(key, formula(self.sizes), "flops", working, formula)
 
     def _bytes(self, key: str, elements: Formula, sizes: Mapping[str, int]) -> Figure:
         shown, size = plainly(elements, sizes), BYTES[self.dtype]

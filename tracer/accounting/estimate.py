@@ -1,18 +1,21 @@
 """`tracer cost` for one model: choose the sizes, then collect its figures."""
 
 import re
+from collections.abc import Callable
 from decimal import Decimal
 
 from msgspec.structs import replace
 
-from tracer.accounting.cost import Cost, Ledger
+from tracer.accounting.cost import Cost, Ledger, Tally
 from tracer.config.load import Loaded
 from tracer.config.values import number
 from tracer.errors import InputError, blame, quote
 from tracer.tracing.blueprint import Blueprint
-from tracer.tracing.plan import Outline, Plan, Request, make_plan
+from tracer.tracing.plan import Outline, Plan, Planner, Request, make_plan
+from tracer.tracing.trace import Trace
 
 USUAL_LENGTH, USUAL_STEPS = 512, 128
+_NOT_FOR_CODE = "Activations, decoding and the KV cache are not worked out for a model in code."
 _UNITS = {"b": 1} | {
     f"{prefix}{binary}b": (1024 if binary else 1000) ** power
     for power, prefix in enumerate("kmgtp", start=1)
@@ -30,6 +33,21 @@ def estimate(
         figures += [*ledger.cache(), *(ledger.fit(budget) if budget else ())]
     by_key = {figure.key: figure for figure in figures}
     return Cost(model.name, plan, request.dtype, ledger.sizes, by_key, budget, model.notes)
+
+
+def estimate_code(
+    run: Callable[[Request, Planner], Trace], request: Request, budget: int | None
+) -> Cost:
+    """Someone else's model gives the figures that one recorded pass settles."""
+    if budget or request.steps:
+        raise InputError(f"{'--fit' if budget else '--steps'} needs a config. {_NOT_FOR_CODE}")
+    trace = run(request, lambda model, asked: cost_plan(model._replace(generates=False), asked))
+    if trace.error:
+        raise InputError(f"{trace.name}: {trace.error}")
+    tally = Tally(trace.whole, request.dtype)
+    figures = {figure.key: figure for figure in (*tally.flops(), *tally.state())}
+    notes = (*trace.notes, _NOT_FOR_CODE)
+    return Cost(trace.name, trace.plan, request.dtype, tally.sizes, figures, notes=notes)
 
 
 def cost_plan(model: Outline, request: Request) -> Plan:

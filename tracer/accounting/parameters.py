@@ -54,14 +54,16 @@ class Params(Struct, frozen=True):
 
     @property
     def breakdown(self) -> dict[str, int]:
-        return {component: self[component] for component in COMPONENTS}
+        """Only someone else's model has "other" parameters, whose part its data flow doesn't show."""
+        return {part: self[part] for part in COMPONENTS if part != "other" or self[part]}
 
 
 def count_parameters(trace: Trace) -> Params:
     working = tuple(_working(trace.whole.tree))
     rules = conventions(trace.config) if trace.config else ("A tied weight counts once.",)
     formulas = parameter_formulas(trace.whole)
-    return Params(trace.name, formulas, trace.whole.sizes, working, rules, trace.notes)
+    notes = (*trace.notes, *trace.error.splitlines())
+    return Params(trace.name, formulas, trace.whole.sizes, working, rules, notes)
 
 
 def parameter_formulas(whole: Pass) -> dict[str, Formula]:

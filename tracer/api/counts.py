@@ -7,11 +7,12 @@ from typing import Any
 from msgspec.structs import asdict
 
 from tracer.accounting.cost import Cost
-from tracer.accounting.estimate import estimate, read_budget
+from tracer.accounting.estimate import estimate, estimate_code, read_budget
 from tracer.accounting.parameters import Params, count_parameters
 from tracer.api.display import Displays
+from tracer.api.models import resolve
 from tracer.api.traces import run_trace
-from tracer.config.load import Model, load_model
+from tracer.config.load import Loaded, load_model
 from tracer.errors import InputError
 from tracer.render.formats import TABLE_FORMATS, Rendered, render_cost, render_params
 from tracer.tracing.plan import DType, Outline, Request
@@ -45,16 +46,17 @@ def params(
     model: Any,
     *,
     set: Mapping[str, object] | None = None,
+    args: Mapping[str, object] | None = None,
     explain: bool = False,
     cache: bool = True,
 ) -> ParamsResult:
     """What `tracer params` shows for one model."""
-    counts = count_parameters(run_trace(model, Request(), set, cache))
+    counts = count_parameters(run_trace(model, Request(), set, cache, args))
     return ParamsResult(**asdict(counts), explain=explain)
 
 
 def cost(
-    model: Model,
+    model: Any,
     *,
     batch: int | None = None,
     src_len: int | None = None,
@@ -64,6 +66,7 @@ def cost(
     dtype: DType = "fp32",
     fit: str | None = None,
     set: Mapping[str, object] | None = None,
+    args: Mapping[str, object] | None = None,
     explain: bool = False,
     cache: bool = True,
 ) -> CostResult:
@@ -72,7 +75,10 @@ def cost(
         batch=batch, src_len=src_len, tgt_len=tgt_len, seq_len=seq_len, steps=steps, dtype=dtype
     )
     budget = None if fit is None else read_budget(fit)
-    figures = estimate(load_model(model, set), request, budget, cache)
+    if isinstance(found := resolve(model, set, args), Loaded):
+        figures = estimate(found, request, budget, cache)
+    else:
+        figures = estimate_code(found, request, budget)
     return CostResult(**asdict(figures), explain=explain)
 
 

@@ -69,4 +69,8 @@ def run_trace(
 
         return trace_with_weights(model, request, overrides, cache)
     found = resolve(model, overrides, args)
-    return trace_model(found, request, cache) if isinstance(found, Loaded) else found(request, make_plan)
+    return (
+        trace_model(found, request, cache)
+        if isinstance(found, Loaded)
+        else found(request, make_plan)
+    )

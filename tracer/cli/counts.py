@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result", bound="Displays")
 Models = Annotated[
-    list[str], typer.Argument(help=f"{shared.MODEL_HELP}.", autocompletion=shared.complete_model)
+    list[str],
+    typer.Argument(
+        help=f"{shared.MODEL_HELP}, or FILE.py:NAME.", autocompletion=shared.complete_model
+    ),
 ]
 Explain = Annotated[bool, typer.Option("--explain", help="Give each figure as a formula.")]
 Format = Annotated[str | None, shared.format_option("text, json, markdown, latex or csv")]
@@ -26,6 +29,7 @@ def params(
     models: Models,
     explain: Explain = False,
     overrides: shared.Overrides = None,
+    args: shared.Args = None,
     format: Format = None,
     output: shared.Output = None,
     no_cache: shared.NoCache = False,
@@ -34,10 +38,10 @@ def params(
     from tracer import api
     from tracer.render.formats import render_params
 
-    settings = shared.read_overrides(overrides)
+    given = {"set": shared.read_overrides(overrides), "args": shared.read_args(args)}
     return _side_by_side(
         models,
-        lambda model: api.params(model, set=settings, explain=explain, cache=not no_cache),
+        lambda model: api.params(model, **given, explain=explain, cache=not no_cache),
         render_params,
         explain,
         format,
@@ -58,6 +62,7 @@ def cost(
     ] = None,
     explain: Explain = False,
     overrides: shared.Overrides = None,
+    args: shared.Args = None,
     format: Format = None,
     output: shared.Output = None,
     no_cache: shared.NoCache = False,
@@ -71,6 +76,7 @@ def cost(
     sizes = {"src_len": src_len, "tgt_len": tgt_len, "seq_len": seq_len, "steps": steps}
     own = share_out(sizes, models, settings)
     common: dict[str, Any] = {"batch": batch, "dtype": dtype.lower(), "fit": fit, "set": settings}
+    common["args"] = shared.read_args(args)
     return _side_by_side(
         models,
         lambda model: api.cost(model, **own[model], **common, explain=explain, cache=not no_cache),

@@ -50,6 +50,10 @@ Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a config key; may be repeated."),
 ]
+Args = Annotated[
+    list[str] | None,
+    typer.Option("--arg", metavar="NAME=VALUE", help="For FILE.py:NAME, a constructor's argument."),
+]
 NoCache = Annotated[bool, typer.Option("--no-cache", help="Run the model afresh.")]
 Output = Annotated[
     Path | None,
@@ -83,6 +87,23 @@ def read_overrides(pairs: Sequence[str] | None) -> dict[str, object]:
         else unquoted(value)
         for key, value in read_pairs(pairs).items()
     }
+
+
+def read_args(pairs: Sequence[str] | None) -> dict[str, object]:
+    """A number or a Python literal where the value is one, and otherwise text."""
+    from ast import literal_eval
+
+    from tracer.config.values import whole_number
+
+    def value(text: str) -> object:
+        if "." not in text and (number := whole_number(text)) is not None:
+            return number
+        try:
+            return literal_eval(text.capitalize() if text.isalpha() else text)
+        except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            return text
+
+    return {name: value(text) for name, text in read_pairs(pairs, "--arg").items()}
 
 
 def choose_format(asked: str | None, output: Path | None, formats: Sequence[str]) -> str:

@@ -24,6 +24,7 @@ SECTIONS = {
         Entry("attention_scores_flops", "  attention: QKᵀ, weights·V"),
         Entry("feed_forward_flops", "  feed-forward"),
         Entry("output_flops", "  output"),
+        Entry("other_flops", "  other"),
         Entry("training_flops", "training step",
               "Each product costs two more in the backward pass, or one if its input is raw data."),
         Entry("prompt_flops", "prompt", "The encoder's one pass, or else step 1."),

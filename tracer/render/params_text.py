@@ -28,7 +28,7 @@ def params_tables(models: Sequence[Params], explain: bool = False) -> list[Table
         pairs = ((f"{m[key]:,}", _share(m[key], m.total)) for m in models)
         return [label, *(f"{count}  {share:>6}" for count, share in pairs)]
 
-    rows = [row(component.replace("_", "-"), component) for component in COMPONENTS]
+    rows = [row(component.replace("_", "-"), component) for component in _components(models)]
     rows.append(row("total", "total"))
     for label, key in (("trainable", "trainable"), ("active per token", "active")):
         if any(model[key] != model.total for model in models):
@@ -38,7 +38,7 @@ def params_tables(models: Sequence[Params], explain: bool = False) -> list[Table
 
 
 def params_sheet(models: Sequence[Params]) -> Table:
-    keys = [*COMPONENTS, "total", "trainable", "active", "embedding"]
+    keys = [*_components(models), "total", "trainable", "active", "embedding"]
     return Table(["model", *keys], [[m.name, *(str(m[key]) for key in keys)] for m in models])
 
 
@@ -51,6 +51,10 @@ def params_lines(models: Sequence[Params], explain: bool, width: int) -> Iterato
         yield []
         for depth, label, value, steps in _working(model):
             yield from working_lines(label, value, steps, width, depth)
+
+
+def _components(models: Sequence[Params]) -> list[str]:
+    return list(dict.fromkeys(component for model in models for component in model.breakdown))
 
 
 def _working_table(model: Params) -> Table:

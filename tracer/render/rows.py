@@ -84,16 +84,16 @@ class _Rows(NamedTuple):
             yield row
 
     def keeps(self, node: Node, parent: Node | None) -> bool:
-        if parent is None or parent.kind == "module":
+        if parent is None:
             return True
         if parent.kind == "embedding":
             return node.kind == "embedding"
         return node.kind != "value" or node.name in LANDMARKS
 
     def row(self, node: Node, parent: Node | None, levels: int) -> Row:
-        label = _layer_label(node) if node.indices else node.name
-        if parent is None and not node.indices:
-            label = node.path
+        label = node.path.removeprefix(f"{parent.path}.") if parent else node.path
+        if node.indices:
+            label = _layer_label(node, label.rpartition(".")[0])
         children = tuple(self.siblings(node.children, node, levels - 1) if node.children else ())
         weights = node.weights if self.view.detail and levels != 1 else ()
         children = (*map(_weight_row, weights), *children)
@@ -132,17 +132,16 @@ def _weight_row(weight: Weight) -> Row:
     return Row("", weight.name, None, weight, 0 if weight.shares else weight.size, mark, note)
 
 
-def _layer_label(node: Node) -> str:
+def _layer_label(node: Node, stem: str) -> str:
     first, last = node.indices[0], node.indices[-1]
-    stem = node.path.split(".")[-2] if "." in node.path else "layers"
     if node.repeat == 1:
-        return f"{stem}.{first}"
+        return f"{stem}.{first}".lstrip(".")
     span = (
         f"{first}–{last}"
         if last - first + 1 == node.repeat
         else f"{first}, {node.indices[1]}" + ", …" * (node.repeat > 2)
     )
-    return f"{stem} {span} ×{node.repeat}"
+    return f"{stem} {span} ×{node.repeat}".lstrip()
 
 
 def _sharing_note(node: Node, detail: bool) -> str:
@@ -164,7 +163,8 @@ def _attention_note(node: Node) -> str:
     if not (attends := node.attends):
         return ""
     masks = [name for name in ("causal", "windowed") if getattr(attends, name)]
-    mask = f"masked ({', '.join(masks)})" if masks else "not masked"
+    plain = "mask not known" if attends.causal is None else "not masked"
+    mask = f"masked ({', '.join(masks)})" if masks else plain
     if attends.cross:
         return f"Q from the {attends.queries}; K, V from the {attends.keys}'s output; {mask}"
     return f"Q, K, V from the {attends.queries}; {mask}"

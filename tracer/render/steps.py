@@ -23,10 +23,7 @@ def steps_table(trace: Trace, width: int = 100) -> Table:
 
 
 def run_counts(trace: Trace) -> str:
-    stacks = [
-        node.path for run in trace.shown for node in run.tree.children if node.kind == "stack"
-    ]
-    steps = trace.plan.steps
+    stacks, steps = trace.stacks, trace.plan.steps
     decoder = f"{steps:,} times, once for each token" if steps > 1 else "once"
     if "encoder" in stacks and (steps or "decoder" in stacks):
         return f"The encoder ran once and the decoder {decoder}."

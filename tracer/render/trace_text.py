@@ -52,7 +52,7 @@ def trace_lines(trace: Trace, view: View, width: int) -> Iterator[Line]:
 
 
 def family(trace: Trace) -> str:
-    stacks = [node.path for node in trace.whole.tree.children if node.kind == "stack"]
+    stacks = trace.stacks
     return "-".join(stacks) + "-only" * (len(stacks) == 1)
 
 

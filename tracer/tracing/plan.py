@@ -1,6 +1,6 @@
 """From what the user asked for to the batch, lengths, steps and words of a run."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Literal, NamedTuple
 
@@ -94,6 +94,9 @@ class Plan(Struct, frozen=True):
     def length_at(self, step: int) -> int:
         """How many positions the decoder has at a step: [START] or the prompt, and all since."""
         return self.lengths.get("seq_len", 1) + step - 1
+
+
+Planner = Callable[[Outline, Request], Plan]
 
 
 def make_plan(model: Outline, request: Request) -> Plan:

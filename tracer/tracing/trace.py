@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from tracer.config.schema import Config
 from tracer.tracing.plan import Plan, Request
+from tracer.tracing.recording import Recording
 from tracer.tracing.tree import Node, Pass, Value
 from tracer.tracing.values import Values
 
@@ -19,10 +20,19 @@ class Trace(Struct, frozen=True):
     notes: tuple[str, ...] = ()
     values: Values | None = None
     error: str = ""  # if the model crashed, the last tree ends where it did
+    trees: Recording | None = None  # our own model's formulas, for the other mode and sizes too
 
     @property
     def mode(self) -> str:
         return self.request.mode
+
+    @property
+    def stacks(self) -> tuple[str, ...]:
+        """In someone else's model, those whose attention ran."""
+        if self.config:
+            return tuple(self.config.stacks)
+        found = {node.attends.queries for node in self.whole.tree.walk() if node.attends}
+        return tuple(stack for stack in ("encoder", "decoder") if stack in found and not self.error)
 
     @property
     def steps(self) -> list[Pass]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
+from itertools import groupby
 from math import prod
 from typing import Literal, Self
 
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 from tracer.errors import InputError, quote, suggest
 from tracer.tracing.terms import Formula, product, total
 
-Component = Literal["embeddings", "attention", "feed_forward", "norms", "output"]
+Component = Literal["embeddings", "attention", "feed_forward", "norms", "output", "other"]
 Kind = Literal[
     "model",  # the root
     "stack",  # the encoder or the decoder
@@ -71,7 +72,7 @@ class Attends(Struct, frozen=True, omit_defaults=True):
 
     queries: str
     keys: str
-    causal: bool = False
+    causal: bool | None = False  # None if someone else's mask can't be seen, or has no name
     windowed: bool = False
 
     @property
@@ -161,6 +162,7 @@ class Node(Struct, frozen=True, omit_defaults=True, dict=True):
             self,
             path=move(self.path),
             inputs=tuple(replace(value, source=move(value.source)) for value in self.inputs),
+            weights=tuple(replace(w, shares=move(w.shares)) for w in self.weights),
             children=tuple(child.moved(old, new) for child in self.children),
         )
 
@@ -173,14 +175,9 @@ class Node(Struct, frozen=True, omit_defaults=True, dict=True):
         """The same tree with every layer on its own, in the order in which they run."""
         children = [child.expanded() for child in self.children]
         unfolded: list[Node] = []
-        start = 0  # where the current run of layers began
-        for child in children:
-            if not child.indices:
-                unfolded.append(child)
-                start = len(unfolded)
-                continue
-            unfolded += map(child.layer, child.indices)
-            unfolded[start:] = sorted(unfolded[start:], key=lambda layer: layer.indices)
+        for stem, run in groupby(children, lambda n: n.indices and n.path.removesuffix(n.name)):
+            layers = (node.layer(index) for node in run for index in node.indices)
+            unfolded += sorted(layers, key=lambda layer: layer.indices) if stem else run
         return replace(self, children=tuple(unfolded))
 
     def get(self, path: str) -> "Node | None":

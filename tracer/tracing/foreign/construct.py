@@ -4,7 +4,7 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from inspect import Parameter
 from typing import Any
 
@@ -16,8 +16,9 @@ from tracer.tracing.foreign.failure import FAILURES, Crash, contained
 from tracer.tracing.foreign.preserve import random_state_kept
 from tracer.tracing.foreign.sizes import read_sizes, size_name, small_values, usual_value
 
-_CONFIG_ARGUMENT = re.compile(r"(.*_)?(config|cfg|conf|args|params|hparams|hp|opts?|settings)")
+_CONFIG_ARGUMENT = re.compile(r"(.*_)?(config|c|cfg|conf|args|params|hparams|hp|opts?|settings)")
 _CONFIG_CLASS = re.compile(r".*(Config|Configuration|Cfg|Args|Params|Settings)")
+_BUILDER = "name a function of no arguments that builds the model"
 _WIDTHS = {"d_model", "heads", "kv_heads", "d_k", "d_v", "d_ff"}
 _MODEST_D_MODEL = 1024
 _DERIVED = {"d_k", "d_v", "d_ff", "kv_heads", "pad"}  # the model works these out if left as None
@@ -30,7 +31,7 @@ class Built:
     module: nn.Module
     name: str
     sizes: dict[str, int]  # by our names; `pad` is the padding id
-    arguments: dict[str, object]  # what was filled in, by the constructor's names
+    arguments: dict[str, object]  # what we chose or were given, by the constructor's names
     live: bool = False  # it was given as an instance, so it is the user's to keep
 
 
@@ -48,12 +49,14 @@ def build(
     *,
     sizes: Mapping[str, int] | None = None,
     own_widths: bool = False,
+    as_written: bool = False,
     seed: int = 0,
 ) -> Built:
     """Build a class or call a builder.
 
     `args` must all be taken. `sizes`, by our names, replace the small ones wherever they fit.
     `own_widths` keeps the constructor's default widths and heads, if they are modest.
+    `as_written` keeps all its defaults, and fills in only what has none.
     """
     if isinstance(target, nn.Module):
         if args:
@@ -64,7 +67,7 @@ def build(
         raise InputError(f"{quote(target)} is not a model: name a class, a builder or an nn.Module")
     if _takes_tensors(target):
         return Built(Function(target), name, {}, {})
-    filler = _Filler(dict(args or {}), dict(sizes or {}), own_widths)
+    filler = _Filler(dict(args or {}), dict(sizes or {}), own_widths, as_written)
     with contained(), random_state_kept():
         torch.default_generator.manual_seed(seed)
         try:
@@ -72,7 +75,10 @@ def build(
         except InputError:
             raise
         except FAILURES as error:
-            raise Crash(f"building {spell_call(name, filler.filled)}", error) from None
+            crash = Crash(f"building {spell_call(name, filler.filled)}", error)
+            if filler.filled and "'int' object" in str(error):  # we took an object for a size
+                raise InputError(f"{crash}; {_BUILDER}") from None
+            raise crash from None
     filler.refuse_unused(name)
     if not isinstance(module, nn.Module):
         raise InputError(f"{name} gives a {type(module).__name__}, which is not an nn.Module")
@@ -105,6 +111,7 @@ class _Filler:
     args: dict[str, object]
     wanted: dict[str, int]
     own_widths: bool
+    as_written: bool
     filled: dict[str, object] = field(default_factory=dict)
     sizes: dict[str, int] = field(default_factory=dict)
     used: set[str] = field(default_factory=set)
@@ -127,7 +134,7 @@ class _Filler:
         given = {meanings.get(key) or size_name(key) or key: v for key, v in self.args.items()}
         own = {size: defaults[name] for name, size in meanings.items() if size in _WIDTHS}
         widths = {size: value for size, value in own.items() if size and type(value) is int}
-        keep = self.own_widths and widths.get("d_model", 0) <= _MODEST_D_MODEL
+        keep = self.as_written or (self.own_widths and widths.get("d_model", 0) <= _MODEST_D_MODEL)
         small = small_values({**(widths if keep else {}), **self.wanted, **given})
         values = {}
         for name, default in defaults.items():
@@ -153,6 +160,8 @@ class _Filler:
             return Parameter.empty if usual is None else usual
         if name == "device":
             return "cpu"
+        if self.as_written and not (default is None or (default == -1 and size != "pad")):
+            return Parameter.empty  # None and -1 stand in for a size that must be given
         if size and (size in self.wanted or _replaceable(size, default)):
             return small[size]
         return Parameter.empty
@@ -160,7 +169,8 @@ class _Filler:
     def config(self, target: Callable[..., object], parameter: Parameter) -> object | None:
         """The config object that this parameter asks for, if it asks for one."""
         stated = parameter.annotation
-        is_config = _CONFIG_CLASS.fullmatch(getattr(stated, "__name__", str(stated)))
+        kind_name = getattr(stated, "__name__", str(stated))
+        is_config = is_dataclass(stated) or _CONFIG_CLASS.fullmatch(kind_name)
         if not is_config and not _CONFIG_ARGUMENT.fullmatch(parameter.name):
             return None
         kind = _config_class(target, parameter)
@@ -187,6 +197,10 @@ def _replaceable(size: str, default: object) -> bool:
     return type(default) is int or (size == "dropout" and type(default) is float)
 
 
+def _holds_sizes(value: object) -> bool:
+    return "d_model" in map(size_name, getattr(value, "__dataclass_fields__", ()))
+
+
 def _config_class(target: Callable[..., object], parameter: Parameter) -> type | None:
     namespace = getattr(sys.modules.get(target.__module__), "__dict__", {})
     stated = parameter.annotation
@@ -194,7 +208,8 @@ def _config_class(target: Callable[..., object], parameter: Parameter) -> type |
     nearby = [
         value
         for name, value in namespace.items()
-        if _CONFIG_CLASS.fullmatch(name) and not re.search("Train|Optim|Data|Gen", name)
+        if (_CONFIG_CLASS.fullmatch(name) or _holds_sizes(value))
+        and not re.search("Train|Optim|Data|Gen", name)
     ]
     candidates = (
         getattr(target, "config_class", None),
@@ -239,6 +254,5 @@ class _Unknown(InputError, AttributeError):
 
 def _unknown(name: str) -> InputError:
     return _Unknown(
-        f"can't tell what to pass as {quote(name)}: give it with --arg {name}=VALUE, "
-        "or name a function of no arguments that builds the model"
+        f"can't tell what to pass as {quote(name)}: use --arg {name}=VALUE, or {_BUILDER}"
     )

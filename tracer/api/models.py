@@ -1,0 +1,52 @@
+"""Whatever names a model, as a config or else as code that must be run."""
+
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from tracer.config.load import Loaded, load_model
+from tracer.errors import InputError, UnknownFamily, needs_extra
+from tracer.imports import heavy_imports
+from tracer.tracing.foreign import is_code
+from tracer.tracing.plan import Planner, Request
+from tracer.tracing.trace import Trace
+
+Settings = Mapping[str, object] | None
+Code = Callable[[Request, Planner], Trace]
+
+
+def resolve(model: Any, overrides: Settings, args: Settings) -> Loaded | Code:
+    """torch is imported only for code."""
+    name = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
+    if is_code(name) or callable(model):
+        return _code(name, model, overrides, args)
+    if args:
+        raise InputError("--arg is for a class or a function, as FILE.py:NAME; here use --set")
+    try:
+        return load_model(model, overrides)
+    except UnknownFamily as unknown:
+        return _family(name or "model", unknown, overrides)
+
+
+def _code(name: str, model: object, overrides: Settings, args: Settings) -> Loaded | Code:
+    if overrides:
+        raise InputError("--set is for a config; give a constructor its arguments with --arg")
+    with heavy_imports():
+        from tracer.tracing.foreign.load import load
+        from tracer.tracing.foreign.ours import unaltered_config
+        from tracer.tracing.foreign.trace import trace_code
+
+    target = load(name or model)
+    if not args and (config := unaltered_config(target)):
+        return Loaded(name or "model", config)
+    return partial(trace_code, target, args=args, name=name)
+
+
+def _family(name: str, unknown: UnknownFamily, overrides: Settings) -> Code:
+    if overrides:
+        raise InputError(f"{unknown}. It can be traced as it is, but not with --set")
+    with needs_extra("transformers", f"{unknown}. Tracing it all the same"), heavy_imports():
+        from tracer.tracing.foreign.hub import trace_family
+
+    return partial(trace_family, name, unknown)

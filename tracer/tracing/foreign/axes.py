@@ -1,0 +1,94 @@
+"""Name an axis only where runs at other batch sizes and lengths bear the name out."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from itertools import product as combinations
+from typing import NamedTuple, TypeVar
+
+from msgspec.structs import replace
+
+from tracer.tracing.terms import Formula, product
+from tracer.tracing.tree import Attends, Node, Value
+
+V = TypeVar("V", bound=Value)
+Lengths = tuple[tuple[str, int], ...]
+
+
+class Witness(NamedTuple):
+    """Another run of the same model."""
+
+    lengths: Lengths
+    nodes: dict[str, Node]
+
+    @staticmethod
+    def of(tree: Node, lengths: Mapping[str, int]) -> "Witness":
+        return Witness(tuple(lengths.items()), {node.path: node for node in tree.walk()})
+
+
+def name_axes(
+    node: Node, lengths: Lengths, sizes: Mapping[str, int], witnesses: Sequence[Witness]
+) -> Node:
+    """Every shape stays as it was recorded. `sizes` are those that hints may name."""
+    twins = [(w.lengths, w.nodes[node.path]) for w in witnesses if node.path in w.nodes]
+
+    def named(field: str, values: tuple[V, ...]) -> tuple[V, ...]:
+        others = [(at, getattr(twin, field)) for at, twin in twins]
+        others = [(at, own) for at, own in others if len(own) == len(values)]
+        return tuple(
+            _named(value, sizes, [(lengths, value), *((at, own[index]) for at, own in others)])
+            for index, value in enumerate(values)
+        )
+
+    return replace(
+        node,
+        inputs=named("inputs", node.inputs),
+        outputs=named("outputs", node.outputs),
+        matmuls=named("matmuls", node.matmuls),
+        children=tuple(name_axes(child, lengths, sizes, witnesses) for child in node.children),
+        attends=_clearest([node.attends, *(twin.attends for _, twin in twins)]),
+    )
+
+
+def _clearest(seen: list[Attends | None]) -> Attends | None:
+    """A mask can't be seen at one position, nor in a tensor too large to compute."""
+    return next((one for one in seen if one and one.causal is not None), None) or seen[0]
+
+
+def _named(value: V, sizes: Mapping[str, int], runs: list[tuple[Lengths, V]]) -> V:
+    runs = [(at, own) for at, own in runs if len(own.shape) == len(value.shape)]
+    axes = []
+    for index, (hint, size) in enumerate(zip(value.axes, value.shape, strict=True)):
+        fit = _fit(tuple((at, own.shape[index]) for at, own in runs))
+        axes.append(fit[1] * _constant(fit[0], hint, sizes, fit[1]) if fit else Formula.of(size))
+    return replace(value, axes=tuple(axes))
+
+
+def _constant(size: int, hint: Formula, sizes: Mapping[str, int], times: Formula) -> Formula:
+    """The part of an axis that the input doesn't change, under its hinted name if that fits."""
+    is_heads = str(hint).startswith("heads") and len(hint.names) == 1
+    if times.names and not (is_heads and times.names == {"batch"} and size > 1):
+        return Formula.of(size)
+    options = map(Formula.of, str(hint).split("|")) if is_heads else [hint]
+    fitting = (name for name in options if name.names <= sizes.keys() and name(sizes) == size)
+    return next(fitting, Formula.of(size))
+
+
+@lru_cache(maxsize=4096)
+def _fit(seen: tuple[tuple[Lengths, int], ...]) -> tuple[int, Formula] | None:
+    """The one formula of the lengths that gives this axis in every run, and its coefficient."""
+    fits = []
+    for formula in _formulas(tuple(name for name, _ in seen[0][0])):
+        units = [formula(dict(lengths)) for lengths, _ in seen]
+        times = max(size for _, size in seen) // (max(units) or 1)
+        if all(size == times * unit for (_, size), unit in zip(seen, units, strict=True)):
+            fits.append((times, formula))
+    return fits[0] if len(fits) == 1 else None
+
+
+@lru_cache(maxsize=4)
+def _formulas(names: tuple[str, ...]) -> list[Formula]:
+    """Products of the batch and the lengths. A model may drop a position or add one."""
+    batch, *lengths = map(Formula.of, names)
+    one = Formula.of(1)
+    factors = [[one, length, length - 1, length + 1] for length in lengths]
+    return [product(chosen) for chosen in combinations([one, batch], *factors)]

@@ -1,0 +1,113 @@
+"""What is known of each tensor in a forward pass, and how an operation hands that on."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from tracer.tracing.foreign.masks import HIDDEN
+from tracer.tracing.foreign.products import Product
+from tracer.tracing.foreign.tape import Learned, Step, Width
+
+NORMS = {"layer_norm", "rms_norm", "group_norm", "batch_norm", "instance_norm"}
+_STATISTICS = {"mean", "var", "std", "var_mean", "std_mean", "norm", "linalg_vector_norm"}
+_SCALINGS = {"mul", "div", "truediv", "true_divide"}
+_REORDERS = {"transpose", "permute", "swapaxes", "swapdims", "movedim", "t", "get"}
+
+
+class Pairing(NamedTuple):
+    """Data times data. It was queries times keys if it goes through a softmax to meet values."""
+
+    step: Step
+    product: Product
+    flows: tuple["Flow", ...]
+
+
+class Flow(NamedTuple):
+    """*Data* flows from the input through the model, as against weights, masks and constants."""
+
+    width: Width | None = None
+    sides: frozenset[str] = frozenset()  # which of source and target it depends on
+    is_data: bool = False
+    learns: bool = False  # a gradient would flow back through it
+    weights: tuple[Learned, ...] = ()  # those that it was made from, until it meets data
+    behind: int = 0  # a bit for each product upstream
+    after: tuple[Step, ...] = ()  # the nearest of them, since the last residual sum
+    is_statistic: bool = False
+    is_guess: bool = False  # a mask or buffer with no values went into it, since the last product
+    pairing: Pairing | None = None
+    hidden: Tensor | None = None  # once a pairing has been through softmax: its masked scores
+
+    @property
+    def side(self) -> str:
+        return "target" if "target" in self.sides else "source"
+
+
+def handed_on(op: str, flows: Sequence[Flow], result: Tensor) -> Flow:
+    """For an operation that is no product."""
+    data = [flow for flow in flows if flow.is_data]
+    sides = frozenset().union(*(flow.sides for flow in data or flows))
+    is_guess = any(flow.is_guess for flow in flows)
+    if not (result.is_floating_point() or result.is_complex()):
+        return Flow(sides=sides, is_guess=is_guess)
+    learns = any(flow.learns for flow in flows) and op != "detach"
+    weights = tuple(dict.fromkeys(weight for flow in flows for weight in flow.weights))
+    if not data:
+        return Flow(None, sides, False, learns, weights, is_guess=is_guess)
+    behind = 0
+    for flow in data:
+        behind |= flow.behind
+    after = tuple(dict.fromkeys(step for flow in data for step in flow.after))
+    is_statistic = op in _STATISTICS or all(flow.is_statistic for flow in data)
+    scores = next((flow for flow in data if flow.pairing), data[0])
+    return Flow(None, sides, True, learns, (), behind, after, is_statistic, is_guess, *scores[-2:])
+
+
+def normalises(op: str, flows: Sequence[Flow]) -> bool:
+    """One of torch's norms, or the step of a hand-written one that divides by the spread."""
+    kinds = {flow.is_statistic for flow in flows if flow.is_data}
+    return op in NORMS or (op in _SCALINGS and kinds == {True, False})
+
+
+def is_residual(op: str, given: Sequence[Tensor], flows: Sequence[Flow]) -> bool:
+    """A tensor plus what was made from it, or from the stream before it in a parallel layer."""
+    if op not in ("add", "iadd") or len(given) != 2 or given[0].shape != given[1].shape:
+        return False
+    return all(flow.is_data and not flow.pairing for flow in flows) and any(
+        branch.after
+        and branch.behind & ~stream.behind
+        and not (stream.after and stream.behind & ~branch.behind)
+        for stream, branch in (flows, flows[::-1])
+    )
+
+
+def keeps_width(op: str, tensor: Tensor, result: Tensor) -> bool:
+    """Whether the result's last axis is this operand's, and not another of the same size."""
+    if not (tensor.ndim and result.ndim) or tensor.shape[-1] != result.shape[-1]:
+        return False
+    if op in _REORDERS:
+        return tensor.stride(-1) == result.stride(-1)
+    return tensor.ndim <= result.ndim or tensor.shape[-2] != tensor.shape[-1]
+
+
+def hidden_by(mask: Tensor) -> Tensor:
+    """Where a mask, or the scores that it was applied to, hide a key."""
+    return mask <= HIDDEN if mask.is_floating_point() else ~mask.bool()
+
+
+def read_mask(hidden: Tensor, keys: int) -> tuple[bool | None, bool]:
+    """Whether self-attention is causal, or None for a pattern that has no name; and windowed."""
+    if hidden.is_meta or hidden.ndim < 2 or (length := hidden.shape[keys]) < 2:
+        return None, False
+    hidden = hidden.movedim(keys, -1)
+    if not hidden.any():
+        return False, False
+    queries = [axis for axis, size in enumerate(hidden.shape[:-1]) if size == length]
+    if not queries:
+        return None, False
+    always = hidden.movedim(queries[-1], -2).reshape(-1, length, length).all(0)
+    if always.diagonal().any():
+        return None, False
+    causal, windowed = not (~always).triu(1).any(), bool(always[-1, 0])
+    windowed = windowed and (causal or (bool(always[0, -1]) and not always[1, 0]))
+    return causal if causal or windowed or not always.any() else None, windowed

@@ -1,0 +1,207 @@
+"""Listen to one forward pass of someone's model, and put what matters on a tape."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from tracer.tracing.foreign import experts
+from tracer.tracing.foreign.attention import fused, written_out
+from tracer.tracing.foreign.calling import floats
+from tracer.tracing.foreign.flow import (
+    Flow,
+    Pairing,
+    handed_on,
+    hidden_by,
+    is_residual,
+    keeps_width,
+    normalises,
+)
+from tracer.tracing.foreign.hollow import Function, Listener, tensors_in, writes
+from tracer.tracing.foreign.products import UNCOUNTED, Product, product
+from tracer.tracing.foreign.scopes import Scopes
+from tracer.tracing.foreign.tape import Learned, Seen, Step, Tape, Width
+
+_FIRST_ONLY = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
+_SHAPE_ONLY = ("new_", "zeros_like", "ones_like", "empty_like", "full_like", "randn_like")
+_SOFTMAX = {"softmax", "exp"}
+_LOOKUPS = {"embedding", "getitem", "index_select"}
+
+
+class Recorder(Listener):
+    def __init__(self, model: nn.Module, tape: Tape) -> None:
+        super().__init__()
+        self.tape, self.scopes = tape, Scopes(model, tape.root, self.see)
+        self.scopes.finish = self._claim_own_weights
+        self.flows: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self.learned = {
+            id(weight): Learned(path, tuple(weight.shape), weight.requires_grad)
+            for path, weight in model.named_parameters()
+            if not nn.parameter.is_lazy(weight)  # it never ran, so it has no size
+        }
+        self.failed: tuple[BaseException, str, list[tuple[int, ...]]] | None = None
+        self._heads = 0  # while nn.MultiheadAttention runs, which folds them into the batch
+        self._products = 0
+        self._routed: dict[tuple[object, ...], Step] = {}
+
+    def __torch_function__(
+        self, func: Function, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is not nn.functional.multi_head_attention_forward:
+            return super().__torch_function__(func, types, args, kwargs)
+        self._heads = args[4]
+        try:
+            return super().__torch_function__(func, types, args, kwargs)
+        finally:
+            self._heads = 0
+
+    def enter(self, tensor: Tensor, side: str) -> Seen:
+        is_data = tensor.is_floating_point()
+        self.flows[tensor] = Flow(Width(tensor.shape[-1]), frozenset([side]), is_data)
+        return self.see(tensor)
+
+    def flow(self, tensor: Tensor) -> Flow:
+        if found := self.flows.get(tensor):
+            return found  # type: ignore[no-any-return]
+        if weight := self.learned.get(id(tensor)):
+            return Flow(learns=weight.trainable, weights=(weight,))
+        return Flow(learns=tensor.requires_grad, is_guess=tensor.is_meta)
+
+    def see(self, tensor: Tensor) -> Seen:
+        return Seen(tuple(tensor.shape), self.flow(tensor).width)
+
+    def run(self, func: Function, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if func is torch.rand and args in (([],), ((),)):  # the coin that drops a layer
+            return torch.ones(())
+        given = [*tensors_in([args, [*kwargs.values()]])]
+        if name == "dropout":
+            return given[0]
+        try:
+            result = func(*args, **kwargs)
+        except Exception as error:
+            self.failed = error, name.strip("_"), [tuple(tensor.shape) for tensor in given]
+            raise
+        outputs = [*tensors_in(args[0] if name == "__setitem__" else result)]
+        if outputs and name == "scaled_dot_product_attention":
+            self._fused(args, kwargs, result)
+        elif outputs and not name.startswith(_SHAPE_ONLY):
+            self._note(name, args, given[:1] if name in _FIRST_ONLY else given, outputs)
+        return result
+
+    def _note(self, name: str, args: Any, given: list[Tensor], outputs: list[Tensor]) -> None:
+        op, result = name.strip("_"), outputs[0]
+        flows = [self.flow(tensor) for tensor in given]
+        if op.startswith(UNCOUNTED):
+            self.tape.uncounted.add(op)
+        if op == "topk" and flows[0].is_data:
+            self._route(given[0].shape[-1], result.shape[-1])
+        if found := product(name, args, given, result):
+            self.flows[result] = self._product(op, found, flows, result)
+            return
+        for output in outputs:
+            self.flows[output] = self._other(op, given, flows, output)
+        if writes(name) and (base := result._base) is not None:
+            whole = self.flow(base)
+            merged = handed_on(op, [whole, self.flows[result]], base)
+            self.flows[base] = merged._replace(width=whole.width)
+
+    def _other(self, op: str, given: list[Tensor], flows: list[Flow], result: Tensor) -> Flow:
+        flow = handed_on(op, flows, result)
+        weights = tuple(dict.fromkeys(weight for own in flows for weight in own.weights))
+        is_lookup = op == "embedding" or (op in _LOOKUPS and bool(flow.weights and flow.sides))
+        if any(weight.routed for weight in weights) and not flow.is_data:
+            return flow  # one expert's slice, on its way to a product
+        if not (flow.is_data or is_lookup or flow.weights) or not result.ndim:
+            return flow
+        kept = [f.width for t, f in zip(given, flows, strict=True) if keeps_width(op, t, result)]
+        widths = [width for width in kept if width and not is_lookup] or [Width(result.shape[-1])]
+        for width in widths[1:]:
+            widths[0].join(width)
+        flow = flow._replace(width=widths[0])
+        if op in _SOFTMAX and flow.pairing and flow.hidden is None:
+            flow = flow._replace(hidden=hidden_by(given[0]))
+        data = [tensor for tensor, own in zip(given, flows, strict=True) if own.is_data]
+        output = Seen(tuple(result.shape), flow.width)
+        if is_lookup:
+            indices = [tensor for tensor in given if not tensor.is_floating_point()]
+            step = self._step("embedding", indices, output, weights)
+            step.looks_up = flow.side if flow.sides else ""
+            return flow._replace(is_data=bool(flow.sides), weights=())
+        if is_residual(op, given, flows):
+            self._step("residual", data, output).name = "residual"
+            return flow._replace(after=())
+        if (is_norm := normalises(op, flows)) or (flow.is_data and weights):
+            step = self._step("norm" if is_norm else op, data, output, weights)
+            step.after, step.weighted = flow.after, bool(flow.behind)
+        return flow
+
+    def _product(self, op: str, found: Product, flows: list[Flow], result: Tensor) -> Flow:
+        factors = tuple(map(self.flow, found.factors))
+        data = [tensor for tensor, own in zip(found.factors, factors, strict=True) if own.is_data]
+        flow = handed_on(op, flows, result)
+        output = Seen(tuple(result.shape), Width(result.shape[-1]) if result.ndim else None)
+        weights = tuple(dict.fromkeys(weight for own in flows for weight in own.weights))
+        step = self._step(op, data or found.factors, output, weights)
+        step.work, step.weighted, step.after = found.work, len(data) < 2, flow.after
+        step.gradients = min(sum(own.learns for own in factors), 2)
+        flow = self._past(flow, self._gathered(step))
+        if len(data) == len(factors) == 2:
+            shapes = [tensor.to("meta") for tensor in found.factors]
+            pairing = Pairing(step, found._replace(factors=shapes), factors)
+            if attention := written_out(pairing, self._heads):
+                self.tape.attentions.append(attention)
+            else:
+                flow = flow._replace(pairing=pairing)
+        return flow
+
+    def _past(self, flow: Flow, step: Step) -> Flow:
+        """What comes out of a product."""
+        self._products += 1
+        behind, after = flow.behind | 1 << self._products, (step,) * flow.is_data
+        return Flow(step.output.width, flow.sides, flow.is_data, flow.learns, (), behind, after)
+
+    def _fused(self, args: Sequence[Any], kwargs: dict[str, Any], result: Tensor) -> None:
+        names = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+        options = dict(zip(names, args, strict=False)) | kwargs
+        flows = {name: self.flow(t) for name, t in options.items() if isinstance(t, Tensor)}
+        attention = fused(self.scopes.current, options, flows, result)
+        self.tape.attentions.append(attention)
+        flow = handed_on("attention", [*flows.values()], result)
+        attention.scores.weights = tuple(w for own in flows.values() for w in own.weights)
+        self.flows[result] = self._past(flow, attention.context)
+
+    def _step(
+        self, op: str, inputs: Sequence[Tensor], output: Seen, weights: tuple[Learned, ...] = ()
+    ) -> Step:
+        step = Step(op, self.scopes.current, tuple(map(self.see, inputs)), output, weights)
+        step.scope.items.append(step)
+        return step
+
+    def _claim_own_weights(self, module: nn.Module, output: object) -> None:
+        """A module that returns its weights, as a table of positions does, is their user."""
+        for tensor in floats(output):
+            flow = self.flow(tensor)
+            if flow.weights and not any(weight.routed for weight in flow.weights):
+                self._step("embedding", (), self.see(tensor), flow.weights)
+                self.flows[tensor] = flow._replace(weights=())
+
+    def _route(self, count: int, top_k: int) -> None:
+        """The experts are in the module that chooses among them, or in the one around it."""
+        for holder, _ in self.scopes.open[:-3:-1]:
+            if found := list(experts.stacked(holder, count, self.learned)):
+                self.learned |= {id(weight): stack for weight, stack in found}
+                lists = experts.expert_lists(holder, count)
+                self.scopes.silent |= {part for parts in lists for part in parts.modules()}
+                self.tape.routing = {"experts": count, "top_k": top_k}
+                return
+
+    def _gathered(self, step: Step) -> Step:
+        if not any(weight.routed for weight in step.weights) or len(step.inputs[0].dims) > 2:
+            return step
+        key = (step.scope, *step.weights)
+        if earlier := self._routed.get(key):
+            step.scope.items.remove(step)
+        self._routed[key] = experts.gather(step, earlier)
+        return self._routed[key]

@@ -1,0 +1,80 @@
+"""Follow which module is running, and give each call a path under its caller's."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from tracer.tracing.foreign.calling import floats
+from tracer.tracing.foreign.hollow import tensors_in
+from tracer.tracing.foreign.preserve import submodules
+from tracer.tracing.foreign.tape import Scope, Seen
+
+_SILENT = (nn.Dropout, nn.Identity)
+
+
+class Scopes:
+    def __init__(self, model: nn.Module, root: Scope, see: Callable[[Tensor], Seen]) -> None:
+        self.open: list[tuple[nn.Module, Scope]] = [(model, root)]
+        self.silent: set[nn.Module] = {model}  # their work counts as their caller's
+        self.finish: Callable[[nn.Module, object], None] = lambda *_: None
+        self._see = see
+        self._paths = {part: path for path, part in submodules(model).items()}
+        self._names: dict[nn.Module, dict[nn.Module, list[str]]] = {}
+        self._calls: Counter[tuple[Scope, nn.Module]] = Counter()
+
+    @property
+    def current(self) -> Scope:
+        return self.open[-1][1]
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for part in self._paths:
+                if not isinstance(part, _SILENT):
+                    enter = part.register_forward_pre_hook(self._enter, with_kwargs=True)
+                    hooks.enter_context(enter)
+                    hooks.enter_context(part.register_forward_hook(self._leave, always_call=True))
+            yield
+
+    def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if module in self.silent:
+            return
+        given = dict.fromkeys(tensors_in([args, [*kwargs.values()]]))
+        scope = Scope(self._path(module), self.current, tuple(map(self._see, given)))
+        self.current.items.append(scope)
+        self.open.append((module, scope))
+
+    def _leave(self, module: nn.Module, _: object, output: object) -> None:
+        if module in self.silent or self.open[-1][0] is not module:
+            return
+        self.finish(module, output)
+        returned = [*floats(output)][:1] or [*tensors_in(output)][:1]
+        self.open.pop()[1].outputs = tuple(map(self._see, returned))
+
+    def _path(self, module: nn.Module) -> str:
+        """A module that stands in a list several times gets each of its indices in turn."""
+        caller, scope = self.open[-1]
+        names = self._names_in(caller).get(module)
+        if not names and len(self.open) > 1 and next(module.parameters(), None) is not None:
+            outer, around = self.open[-2]
+            if names := self._names_in(outer).get(module):
+                scope.is_wrapper, scope = True, around
+        names = names or [self._paths[module].rpartition(".")[2]]
+        calls = self._calls[scope, module]
+        self._calls[scope, module] += 1
+        name = names[calls] if calls < len(names) else f"{names[0]}#{calls + 1}"
+        return f"{scope.path}.{name}".lstrip(".")
+
+    def _names_in(self, caller: nn.Module) -> dict[nn.Module, list[str]]:
+        if caller not in self._names:
+            names = self._names[caller] = {}
+            for name, part in caller.named_modules(remove_duplicate=False):
+                names.setdefault(part, []).append(name)
+            prefix = f"{self._paths[caller]}.".lstrip(".")
+            for part, path in self._paths.items():  # those in plain lists
+                if part not in names and path.startswith(prefix):
+                    names[part] = [path.removeprefix(prefix)]
+        return self._names[caller]
