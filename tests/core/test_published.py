@@ -1,10 +1,13 @@
 """Counts that others have published."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 
 import tracer
+from tests.command import tracer as run
 
 
 @pytest.mark.parametrize(
@@ -48,3 +51,11 @@ def test_the_reference_table(shared):
             assert tracer.trace(model["config"], mode=mode).params.total == model["total"]
         if flops := model.get("forward_flops_at_1024_tokens"):
             assert tracer.cost(model["config"], seq_len=1024)["forward_flops"] == flops
+
+
+def test_the_docs_table_of_the_papers_models():
+    page = (Path(__file__).parents[2] / "docs" / "counts-and-costs.md").read_text(encoding="utf-8")
+    rows = re.findall(r"\| `(.*)` \| \d+M \| ([\d,]+) \|", page)
+    assert len(rows) == 11
+    for model, total in rows:
+        assert f"{run('params', *model.split(), '--format', 'json').json[0]['total']:,}" == total

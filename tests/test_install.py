@@ -1,0 +1,55 @@
+"""The built package works on its own, away from the checkout."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+from tests.command import tracer
+from tracer import __version__
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_a_new_environment_runs_the_main_job(source, tmp_path):
+    if source == "git" and not (ROOT / ".git").exists():
+        pytest.skip("this is not a git checkout")
+
+    def run(*command):
+        environment = os.environ | {"TRACER_CACHE_DIR": str(tmp_path / "cache")}
+        done = subprocess.run(
+            command, cwd=tmp_path, env=environment, capture_output=True, encoding="utf-8"
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    pip = (sys.executable, "-m", "pip")
+    origin = ROOT if source == "wheel" else f"git+{ROOT.as_uri()}"
+    run(*pip, "wheel", "--no-deps", "--no-build-isolation", "--no-index", origin)
+    venv.create(home := tmp_path / "env")
+    paths = sysconfig.get_paths("venv", {"base": home, "platbase": home})
+    python, site = Path(paths["scripts"], "python"), Path(paths["purelib"])
+    run(*pip, "--python", home, "install", "--no-deps", "--no-index", *tmp_path.glob("*.whl"))
+    # Borrow torch and the other dependencies, rather than install them again.
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+
+    assert run(python, "-c", "import tracer; print(tracer.__file__)").startswith(str(home))
+    assert (site / "tracer" / "py.typed").exists()
+    assert run(python, "-m", "tracer", "--version") == f"tracer {__version__}\n"
+    script = Path(paths["scripts"], "tracer")
+    assert "120,901,632" in run(script, "trace", "classroom")
+    assert "</html>" in run(script, "trace", "classroom", "--format", "html")
+
+
+def test_a_missing_extra_names_the_command_that_installs_it(monkeypatch, tmp_path):
+    for module in [name for name in sys.modules if name.startswith("tracer.tracing.weights")]:
+        monkeypatch.delitem(sys.modules, module)
+    for module in ("safetensors", "tokenizers"):
+        monkeypatch.setitem(sys.modules, module, None)
+    outcome = tracer("trace", tmp_path, "--weights", "--prompt", "snow")
+    assert outcome.status == 2 and 'pip install ".[weights]"' in outcome.err
