@@ -51,5 +51,6 @@ def test_a_missing_extra_names_the_command_that_installs_it(monkeypatch, tmp_pat
         monkeypatch.delitem(sys.modules, module)
     for module in ("safetensors", "tokenizers"):
         monkeypatch.setitem(sys.modules, module, None)
+    tracer("presets", "gpt2", "-o", tmp_path / "config.toml")
     outcome = tracer("trace", tmp_path, "--weights", "--prompt", "snow")
     assert outcome.status == 2 and 'pip install ".[weights]"' in outcome.err

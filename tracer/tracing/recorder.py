@@ -1,5 +1,6 @@
 """Listen to one run of the miniature, and write down the tree of what happened."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -170,11 +171,9 @@ class Recorder:
 
     def _formula(self, call: Call, axis: str) -> Formula:
         """The config's sizes know their names. Any other is one of the input's lengths."""
-        sizes = {
-            name: size.formula if isinstance(size, Size) else self.lengths.get(size)
-            for name, size in call.sizes.items()
-        }
-        return Formula.of(evaluate(axis, {name: f for name, f in sizes.items() if f}))
+        sizes = {name: call.sizes[name] for name in re.findall(r"[a-z]\w*", axis)}
+        named = {k: v.formula if isinstance(v, Size) else self.lengths[v] for k, v in sizes.items()}
+        return named.get(axis) or Formula.of(evaluate(axis, named))
 
     @staticmethod
     def _axes(value: Value, *more: int) -> tuple[Formula, ...]:

@@ -16,9 +16,14 @@ from tracer.tracing.tree import Node
 
 
 def record(tiny: Miniature) -> Recording:
-    # The caller's random state, default device and gradient mode are none of our business.
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.inference_mode(False):
-        return _record(Transformer(tiny.config).eval(), tiny)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # on tensors this small, waking threads costs more than the work
+    try:
+        # The caller's random state, default device and gradient mode are none of our business.
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.inference_mode(False):
+            return _record(Transformer(tiny.config).eval(), tiny)
+    finally:
+        torch.set_num_threads(threads)
 
 
 def run_forward(
