@@ -42,7 +42,7 @@ def read_data(path: Path) -> Data:
 
 def parse_data(text: str, parse: Callable[[str], object]) -> Data:
     try:
-        data = parse(text)
+        data = parse(text) if text.strip() else None
     except RecursionError:
         raise InputError(_TOO_DEEP) from None
     except InputError:
@@ -164,8 +164,14 @@ def _syntax_error(message: str, text: str) -> str:
     cause = re.split(r" \(at | \(line |: line ", message)[0][:200]
     if re.search("[“”‘’]", line):
         cause = 'it has curly quotes; type straight ones (")'
-    elif "\xa0" in lines[number - 1]:
-        cause = "it has a no-break space; type an ordinary one"
+    elif line.startswith("```"):
+        cause = "this is a Markdown fence; remove it, and the one at the end"
+    elif line.startswith(("//", "/*")):
+        cause = "this format has no such comments; remove it"
+    elif spaced := next((n for n in range(number, 0, -1) if "\xa0" in lines[n - 1]), 0):
+        cause = f"line {spaced} has a no-break space; type an ordinary one"
+    elif cause.startswith("Expecting") and re.search(r",\s*[]}]", text):
+        cause = "a comma stands before a closing bracket; remove it"
     elif cause.startswith(("Cannot overwrite", "Cannot declare")):
         cause = "this key is given twice; keep one"
     elif cause == "Invalid value":
