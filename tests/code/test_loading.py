@@ -95,15 +95,23 @@ def test_a_notebook_gives_its_definitions_and_does_not_train(tmp_path):
         "def train(model):\n    while True: model().backward()\nmodel = Model()",
         "model = train(model)\ntrain(model)",
     )
+    lines = (MODELS / "lecture.py").read_text().partition("k.mT")[0].count("\n") + 1
     for name in ("Model", "model"):
         first = check_code(f"{file}:{name}").results[0]
-        assert (first.kind, first.location) == ("score_scale", f"{file}[cell 3]:20")
+        assert (first.kind, first.location) == ("score_scale", f"{file}[cell 3]:{lines}")
 
 
 def test_a_notebook_reports_the_cell_that_its_model_needed(tmp_path):
     file = notebook(tmp_path, "size = len(open('absent.txt').read())", "def make(): return size")
     with pytest.raises(InputError, match=r"cell 1\]:1: .*FileNotFoundError"):
         load(f"{file}:make")
+
+
+def test_a_notebook_needs_a_missing_library_only_when_it_uses_it(tmp_path):
+    file = notebook(tmp_path, "import not_installed as plt", "def draw(): plt.show()")
+    draw = load(f"{file}:draw")
+    with pytest.raises(ModuleNotFoundError, match="not_installed"):
+        draw()
 
 
 def test_constructors_get_small_sizes_that_differ():

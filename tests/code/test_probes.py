@@ -23,6 +23,7 @@ def test_an_edit_is_reported_under_its_kind(edit, tmp_path):
     kinds = [result.kind for result in failures(report)]
     assert edit.kind in kinds if edit.kind != "correct" else report.passed, report
     assert not [result for result in report.results if "could not run" in result.message]
+    assert report.score == report.max_score or edit.kind != "correct", report
     assert {result.name for result in report.results} == PROBES.keys() - {"config_mismatch"}
 
 

@@ -71,3 +71,8 @@ def test_arguments_and_a_config_reach_the_check():
     (report,) = check_submissions([f"{MODELS}/nano.py:GPT"], args={"n_head": 2}, against="tiny")
     assert "n_head=2" in report.notes[0]
     assert report.results[0].kind == "config_mismatch"
+
+
+def test_it_works_where_there_is_no_fork(monkeypatch):
+    monkeypatch.setattr("tracer.coursework.sandbox._POSIX", False)
+    assert check_submissions([f"{MODELS}/nano.py:GPT"])[0].passed

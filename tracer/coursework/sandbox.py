@@ -43,7 +43,8 @@ def check_submissions(
     """
     # Forking a server that has imported torch once is what makes a class of 100 quick.
     context: Any = multiprocessing.get_context("forkserver" if _POSIX else "spawn")
-    context.set_forkserver_preload([_WORKER])
+    if _POSIX:
+        context.set_forkserver_preload([_WORKER])
     waiting = list(enumerate(targets))[::-1]
     running: dict[int, _Job] = {}
     outcomes: dict[int, Outcome] = {}
@@ -115,6 +116,8 @@ class _Job:
     def _why_it_ended(self) -> str:
         self.process.join(1)
         status = self.process.exitcode
+        if self.started is None:
+            return f"its process could not be started (status {status})"
         if status is None:
             return "it broke off its report"
         if status < 0:

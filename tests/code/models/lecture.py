@@ -8,9 +8,11 @@ letters, window, width, head_count, depth = 37, 8, 24, 3, 2
 
 
 class Head(nn.Module):
-    def __init__(self, size):
+    def __init__(self, head_size):
         super().__init__()
-        self.key, self.query, self.value = (nn.Linear(width, size, bias=False) for _ in range(3))
+        self.key, self.query, self.value = (
+            nn.Linear(width, head_size, bias=False) for _ in range(3)
+        )
         self.register_buffer("allowed", torch.ones(window, window).tril())
         self.dropout = nn.Dropout(0.2)
 

@@ -68,6 +68,13 @@ class Attention:
     def entry(self) -> Op:
         return self.first.inputs[0]
 
+    @property
+    def memory(self) -> Op:
+        """What the keys are made from."""
+        keys = self.operands[1]
+        projection = None if self.core.name == MULTIHEAD else projection_behind(keys)
+        return (projection.inputs[0] if projection else keys).origin
+
     @cached_property
     def output(self) -> Op:
         """The heads, merged and projected."""
@@ -112,6 +119,11 @@ class Sublayer:
         )
 
     @property
+    def growth(self) -> float:
+        """A feed-forward's hidden width over its output's."""
+        return self.first.value.numel() / self.output.value.numel()
+
+    @property
     def weights(self) -> Iterator[Op]:
         return (weight for op in (self.first, self.output) for weight in op.learned)
 
@@ -135,7 +147,7 @@ class Anatomy:
         for op in self.ops:
             if op.is_projection and op not in taken and (first := _widening(op, taken)):
                 sublayer = Sublayer("feed-forward", first, op)
-                if sublayer.total or widens(sublayer):
+                if sublayer.total or sublayer.growth > 1:
                     found.append(sublayer)
                     taken |= {first, op}
         return found
@@ -188,7 +200,3 @@ def _widening(last: Op, taken: set[Op]) -> Op | None:
                 if opening.is_projection and opening.inputs[0].value.shape == last.value.shape:
                     return opening
     return None
-
-
-def widens(feed_forward: Sublayer) -> bool:
-    return feed_forward.first.value.numel() > feed_forward.output.value.numel()

@@ -42,17 +42,7 @@ def _own_attentions(subject: Subject) -> list[Attention]:
 def softmax_axis(subject: Subject) -> str:
     for attention in _own_attentions(subject):
         if attention.weights:
-            weights = attention.weights.value
-            keys = [
-                axis for axis, at in enumerate(attention.row.nonzero().T) if len(at.unique()) > 1
-            ]
-            summed = [axis for axis in range(weights.ndim) if _sums_to_one(weights, axis)]
-            if len(keys) == 1 and summed and keys[0] not in summed:
-                raise Bug(
-                    f"the attention weights {tuple(weights.shape)} sum to 1 over axis "
-                    f"{summed[-1]}, but the keys are on axis {keys[0]}",
-                    attention.core,
-                )
+            _check_axis(attention, attention.weights.value)
     logits = subject.base.logits
     if logits.ndim == 3 and not _sums_to_one(logits.exp(), 2):
         for axis, name in enumerate(("batch", "positions")):
@@ -60,6 +50,20 @@ def softmax_axis(subject: Subject) -> str:
                 seen = f"the log-probabilities are normalised over the {name}, not the vocabulary"
                 raise Bug(seen, subject.base.last("log_softmax"))
     return "each query's weights sum to 1 over the keys"
+
+
+def _check_axis(attention: Attention, weights: Tensor) -> None:
+    """The keys' axis is the one that is summed away when the weights meet the values."""
+    keys = [axis for axis, at in enumerate(attention.row.nonzero().T) if len(at.unique()) > 1]
+    summed = [axis for axis in range(weights.ndim) if _sums_to_one(weights, axis)]
+    if len(keys) != 1 or not summed:
+        raise CannotCheck("can't tell which axis the weights are normalised over")
+    if keys[0] not in summed:
+        raise Bug(
+            f"the attention weights {tuple(weights.shape)} sum to 1 over axis {summed[-1]}, "
+            f"but the keys are on axis {keys[0]}",
+            attention.core,
+        )
 
 
 def _sums_to_one(tensor: Tensor, axis: int) -> bool:
@@ -81,9 +85,10 @@ def softmaxed_logits(subject: Subject) -> str:
 
 
 def head_mixing(subject: Subject) -> str:
-    for attention in _own_attentions(subject):
-        _check_split(subject.base, attention)
-        _check_merge(subject.base, attention)
+    own = _own_attentions(subject)
+    followed = [_check_split(subject.base, a) + _check_merge(subject.base, a) for a in own]
+    if not all(followed):
+        raise CannotCheck("can't follow the tokens into the heads and out again")
     return "splitting and merging the heads keeps each token's numbers together"
 
 
@@ -98,8 +103,8 @@ def _tokens(run: Run, operand: Op, cells: Tensor) -> Tensor | None:
     return None
 
 
-def _check_split(run: Run, attention: Attention) -> None:
-    """The n keys, or values, that one query reads must come from n different tokens."""
+def _check_split(run: Run, attention: Attention) -> bool:
+    """The n keys, or values, that one query reads must come from n tokens. False if unknown."""
     _, keys, values = attention.operands
     if attention.scores:
         count = int(attention.cells(attention.row, attention.scores).sum())
@@ -114,28 +119,31 @@ def _check_split(run: Run, attention: Attention) -> None:
         ]
     for name, (operand, cells, count) in zip(("keys", "values"), reads, strict=True):
         tokens = _tokens(run, operand, cells)
-        if tokens is not None and 0 < (found := int(tokens.sum())) < min(count, tokens.shape[1]):
-            seen = (
-                f"the {count} {name} that one query reads are cut from only {found} of the tokens"
-            )
+        if tokens is None or not tokens.any():
+            return False
+        if (found := int(tokens.sum())) < min(count, tokens.shape[1]):
+            seen = f"the {count} {name} that one query reads come from only {found} of the tokens"
             raise Bug(seen, _reshape(operand.reworking) or operand)
+    return True
 
 
-def _check_merge(run: Run, attention: Attention) -> None:
-    """One token's output must come from that token's queries, in every head."""
+def _check_merge(run: Run, attention: Attention) -> bool:
+    """One token's output must come from that token's queries. False if unknown."""
     output, queries = attention.output, attention.operands[0]
-    cells = only(output.value, ...).logical_not()
+    cells = torch.zeros(output.value.shape, dtype=torch.bool)
     by_position = run.by_position(output, cells)
     if by_position is None:
-        return
+        return False
     by_position[1, -2] = True
     if attention.weights:  # around the softmax, which may be the one at fault
         cells = attention.cells(sources(output, cells, attention.weights), queries)
     else:
         cells = sources(output, cells, queries)
     tokens = _tokens(run, queries, cells)
-    if tokens is None or not tokens.any() or (tokens.sum() == 1 and tokens[1, -2]):
-        return
+    if tokens is None or not tokens.any():
+        return False
+    if tokens.sum() == 1 and tokens[1, -2]:
+        return True
     count = int(tokens.sum())
     whose = f"{count} different tokens" if count > 1 else "another token"
     merging = [op for op in flow(attention.context) if op.index <= output.index]
@@ -217,6 +225,7 @@ def _chooses_its_scale(subject: Subject, factor: float) -> bool:
     """T5 adds a learned bias to unscaled scores, and some configs name a scale of their own."""
     cores = [a.core for a in _own_attentions(subject)]
     steps = [op for core in cores for op in (core.reworking if core.name != FUSED else [core])]
-    stated = (value for key, value in settings(subject.module).items() if _OWN_SCALE.search(key))
+    config = settings(subject.module).keys() - vars(subject.module).keys()
+    stated = (settings(subject.module)[key] for key in config if _OWN_SCALE.search(key))
     is_like_t5 = isclose(factor, 1) and any(op.learned for op in steps)
     return is_like_t5 or any(type(value) in (int, float) for value in stated)

@@ -1,9 +1,7 @@
 """Probes that change the input and watch what else changes."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from tracer.coursework.probes.graph import Op
@@ -19,7 +17,7 @@ Shielded = Callable[[Op, Tensor], Tensor]
 """The part of an op's (batch, length, width) value that ought to be the same in two runs."""
 
 
-def _culprit(one: Run, other: Run, shielded: Shielded) -> Op | None:
+def culprit(one: Run, other: Run, shielded: Shielded) -> Op | None:
     """The first operation at which two runs part ways where they shouldn't."""
     for op, twin in zip(one.ops, other.ops, strict=False):
         values = one.by_position(op), other.by_position(twin)
@@ -42,7 +40,7 @@ def future_leak(subject: Subject) -> str:
     try:
         _change_later_tokens(subject, subject.training)
     except Bug:
-        _refuse_unknown_mask(subject, call.last)
+        refuse_unknown_mask(subject, call.last)
         if subject.call.causal:
             raise
         predicts_tokens = subject.base.logits.shape[-1] == call.vocabs["source"]
@@ -58,7 +56,7 @@ def future_leak(subject: Subject) -> str:
     return "no position depends on a later one"
 
 
-def _refuse_unknown_mask(subject: Subject, side: Side) -> None:
+def refuse_unknown_mask(subject: Subject, side: Side) -> None:
     """A leak is no bug if the mask was ours to give, and we didn't."""
     for mask in subject.call.masks:
         if mask.side == side and not mask.layout:
@@ -80,7 +78,7 @@ def _change_later_tokens(subject: Subject, training: bool) -> None:
 def _first_leak(subject: Subject, changed: Inputs, cut: int, training: bool) -> Op | None:
     one, other = (subject.record(inputs, training=training) for inputs in (subject.inputs, changed))
     side = subject.call.last
-    return _culprit(one, other, lambda op, value: value[:, : cut if side_of(op) == side else 0])
+    return culprit(one, other, lambda op, value: value[:, : cut if side_of(op) == side else 0])
 
 
 def _decode_prefix(subject: Subject) -> None:
@@ -91,7 +89,7 @@ def _decode_prefix(subject: Subject) -> None:
         if moved := gap(whole[:, : prefix.shape[1]], prefix):
             raise Bug(
                 f"the first 3 outputs differ by {moved:.2g} when the later tokens are left off",
-                _culprit(subject.base, subject.record(inputs), lambda _, value: value[:, :2]),
+                culprit(subject.base, subject.record(inputs), lambda _, value: value[:, :2]),
             )
 
 
@@ -104,62 +102,15 @@ def batch_mixing(subject: Subject) -> str:
     if moved := gap(logits, subject.logits(fresh)[row]):
         raise Bug(
             f"changing the other examples moved one example's output by {moved:.2g}",
-            _culprit(subject.base, subject.record(fresh), lambda _, value: value[row]),
+            culprit(subject.base, subject.record(fresh), lambda _, value: value[row]),
         )
     alone = Inputs(*(usual.of(side)[row] for side in subject.call.vocabs))
     if subject.resizes(alone) and (moved := gap(logits, subject.logits(alone))):
         raise Bug(
             f"an example's output differs by {moved:.2g} when it runs alone",
-            _culprit(subject.base, subject.record(alone), lambda _, v: v[row] if len(v) > 1 else v),
+            culprit(subject.base, subject.record(alone), lambda _, v: v[row] if len(v) > 1 else v),
         )
     return "each example's output depends on that example alone"
-
-
-def padding_leak(subject: Subject) -> str:
-    call = subject.call
-    has_mask = any(mask.side == "source" and mask.pads for mask in call.masks)
-    pad = subject.pad
-    if not has_mask:
-        _refuse_unknown_mask(subject, "source")
-    if not has_mask and pad is None:
-        raise DoesNotApply("it takes no padding mask and has no padding id")
-    is_decoder = call.causal and not call.two_stacks
-    if is_decoder and not has_mask:
-        raise DoesNotApply("in a decoder, the causal mask hides the padding at the end")
-    length = subject.inputs.source.shape[1]
-    kept = length - 3
-    real = torch.ones(subject.inputs.source.shape[:2], dtype=torch.bool)
-    # In a decoder only later tokens could see the padding, so it goes in the middle.
-    in_middle = is_decoder and all(mask.encoding != "lengths" for mask in call.masks)
-    hidden = slice(1, 3) if in_middle else slice(kept, None)
-    real[1:, hidden] = False
-    if pad is None or in_middle:
-        one = replace(subject.inputs, real=real)
-        other = replace(subject.changed("source", slice(1, None), hidden), real=real)
-        seen = "changing what lies under the padding mask"
-    else:
-        one = replace(subject.edited("source", lambda t: t.masked_fill(~real, pad)), real=real)
-        other = subject.edited("source", lambda tokens: tokens[:, :kept])
-        seen = "padding the source with 3 more tokens"
-        if not subject.resizes(other):
-            raise CannotCheck("runs of different lengths can't be compared in this model")
-    _compare_padded(subject, one, other, slice(3, None) if in_middle else slice(kept), seen)
-    return "padding changes no real position's output"
-
-
-def _compare_padded(subject: Subject, one: Inputs, other: Inputs, real: slice, seen: str) -> None:
-    logits = [subject.logits(inputs)[1:] for inputs in (one, other)]
-    if logits[0].ndim == 3 and not subject.call.two_stacks:
-        logits = [tensor[:, real] for tensor in logits]
-    if moved := gap(*logits):
-        raise Bug(
-            f"{seen} moved the output by {moved:.2g}",
-            _culprit(
-                subject.record(one),
-                subject.record(other),
-                lambda op, value: value[1:, real if side_of(op) == "source" else _ALL],
-            ),
-        )
 
 
 def source_ignored(subject: Subject) -> str:
@@ -167,7 +118,8 @@ def source_ignored(subject: Subject) -> str:
         raise DoesNotApply("it has one input")
     if not gap(subject.base.logits, subject.logits(subject.changed("source", _ALL))):
         # The second attention of a decoder layer is the one that should read the source.
-        decoding = [a.core for a in subject.anatomy.attentions if side_of(a.core) == "target"]
+        cores = (attention.core for attention in subject.base.anatomy.attentions)
+        decoding = [core for core in cores if side_of(core) == "target"]
         at = decoding[1] if len(decoding) > 1 else None
         raise Bug("changing the whole source changed nothing in the output", at)
     return "the output depends on the source"

@@ -63,7 +63,8 @@ PROBES: dict[str, Probe] = {
     ),
     "causal_encoder": Probe(
         "Each source token is encoded without the words that follow it.",
-        "Give the encoder a padding mask only. The causal mask is the decoder's.",
+        "Give the encoder a padding mask only. The causal mask is for the decoder's "
+        "self-attention.",
     ),
     "future_leak": Probe(
         "Training can copy the next token, so the loss looks superb and generation fails.",

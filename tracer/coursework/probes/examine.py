@@ -1,6 +1,7 @@
 """Build the model, run every probe on it, and put the cause ahead of its symptoms."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 
@@ -10,7 +11,15 @@ from torch import nn
 
 from tracer import limits
 from tracer.config.load import Loaded, load_model
-from tracer.coursework.probes import attention, behaviour, native, order, parameters, wiring
+from tracer.coursework.probes import (
+    attention,
+    behaviour,
+    native,
+    order,
+    padding,
+    parameters,
+    wiring,
+)
 from tracer.coursework.probes.catalogue import PROBES
 from tracer.coursework.probes.subject import Subject
 from tracer.coursework.probes.verdicts import Bug, CannotCheck, DoesNotApply
@@ -39,7 +48,7 @@ _PROBES: tuple[Callable[[Subject], str], ...] = (
     behaviour.batch_mixing,
     behaviour.source_ignored,
     behaviour.future_leak,
-    behaviour.padding_leak,
+    padding.padding_leak,
     behaviour.dropout_in_eval,
     behaviour.not_finite,
 )
@@ -52,15 +61,30 @@ def examine(target: object, args: Mapping[str, object], against: str | None) -> 
         subject = (
             str(target) if found is not target else getattr(found, "__name__", type(found).__name__)
         )
-        try:
-            built, call, twin = _prepare(found, args)
-        except Crash as crash:
-            results, notes = _after_crash(crash), []
-        else:
-            results, notes = _probe(built, call, twin), list(_notes(built, call))
+        with _one_thread():
+            results, notes = _findings(found, args)
         if model:
             results.append(_against(found, args, model))
     return Report(subject, _cause_first(results), tuple(notes))
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """On tensors this small, threads only wait for each other; on a busy machine, for long."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _findings(found: object, args: Mapping[str, object]) -> tuple[list[Result], list[str]]:
+    try:
+        built, call, twin = _prepare(found, args)
+    except Crash as crash:
+        return _after_crash(crash), []
+    return _probe(built, call, twin), list(_notes(built, call))
 
 
 def _against(found: object, args: Mapping[str, object], model: Loaded) -> Result:

@@ -40,6 +40,7 @@ class Op:
     options: dict[str, Any] = field(default_factory=dict)
     sides: frozenset[str] = frozenset()  # which of source and target it depends on
     is_data: bool = False
+    is_choice: bool = False  # not data, but decided by it: `x > 0`, or a choice of experts
     weights: frozenset[int] = frozenset()  # if it isn't data, the learned tensors behind it
     index: int = 0
     calls: tuple[ModuleCall, ...] = ()  # outermost first

@@ -8,7 +8,7 @@ import torch
 from tracer.tracing.foreign.calling import Call, Inputs
 from tracer.tracing.foreign.discover import ForwardCrash
 from tracer.tracing.foreign.failure import FAILURES, Crash
-from tracer.tracing.foreign.preserve import preserved, tensors
+from tracer.tracing.foreign.preserve import preserved
 
 
 def crash(call: Call) -> str:
@@ -31,10 +31,9 @@ def _forward(call: Call, inputs: Inputs) -> torch.Tensor:
 
 def _train(call: Call) -> None:
     logits = _forward(call, call.sample())
-    weights = [weight for weight in tensors(call.module).values() if weight.requires_grad]
     try:
-        if weights and logits.requires_grad:
-            torch.autograd.grad(logits.sum(), weights, retain_graph=True, allow_unused=True)
+        if logits.requires_grad:
+            torch.autograd.backward(logits.sum(), retain_graph=True)
     except RuntimeError as error:
         raise Crash("the backward pass", error) from None
 

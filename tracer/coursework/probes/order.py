@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tracer.coursework.probes.anatomy import Attention
 from tracer.coursework.probes.attention import attentions
-from tracer.coursework.probes.graph import MULTIHEAD, only, sources
+from tracer.coursework.probes.graph import sources
 from tracer.coursework.probes.run import Run, gap, side_of
 from tracer.coursework.probes.subject import Subject
 from tracer.coursework.probes.verdicts import Bug, CannotCheck, DoesNotApply
@@ -86,29 +86,27 @@ def causal_encoder(subject: Subject) -> str:
     call = subject.call
     if not call.two_stacks and call.causal is not False:
         raise DoesNotApply("it is not an encoder")
-    if call.two_stacks and not call.vocabs["source"] and not call.signal:
-        raise DoesNotApply("it has no encoder")
     seen = [
         (attention, visible)
         for attention in attentions(subject)
-        if side_of(attention.output) == "source"
+        if side_of(attention.memory) == "source"
         and (visible := _visible(subject.base, attention)) is not None
     ]
     if not seen:
-        raise CannotCheck("found no encoder attention that reaches the output")
+        raise CannotCheck("found no attention over the source that reaches the output")
     for attention, visible in seen:
         if visible[:_WATCHED].any() and not visible[_WATCHED + 1 :].any():
-            raise Bug("an encoder position sees earlier tokens but no later one", attention.core)
+            who = "in cross-attention, a position" if attention.is_cross else "an encoder position"
+            raise Bug(f"{who} sees earlier source tokens but no later one", attention.core)
     return "encoder positions see both ways"
 
 
 def _visible(run: Run, attention: Attention) -> Tensor | None:
     """The positions that one position's output is made from."""
-    output = attention.output
-    entry = attention.operands[1] if attention.core.name == MULTIHEAD else attention.entry
-    cells = torch.zeros_like(only(output.value, ...))
+    output, memory = attention.output, attention.memory
+    cells = torch.zeros(output.value.shape, dtype=torch.bool)
     if (by_position := run.by_position(output, cells)) is None:
         return None
     by_position[:, _WATCHED] = True
-    found = run.by_position(entry.origin, sources(output, cells, entry.origin))
+    found = run.by_position(memory, sources(output, cells, memory))
     return None if found is None else found.any(-1).any(0)

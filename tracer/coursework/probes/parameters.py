@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from tracer.coursework.probes.verdicts import Bug, CannotCheck, DoesNotApply
 from tracer.tracing.foreign.calling import floats
 from tracer.tracing.foreign.preserve import tensors
 
+_TAKES_WEIGHTS = ("add", "mul", "layer_norm", "rms_norm", "linear")
 _OPTIONAL_INPUT = re.compile(r"seg(ment)?_?emb|token_type|type_emb")  # we pass no segment ids
 
 
@@ -23,13 +25,40 @@ def _leaves(subject: Subject) -> dict[int, Tensor]:
         fresh = {earlier for earlier, _ in node.next_functions if earlier} - seen
         seen |= fresh
         nodes += fresh
+    if any("Checkpoint" in node.name() for node in nodes):
+        raise CannotCheck("checkpointing hides which weights a gradient reaches")
     return {id(node.variable): node.variable for node in nodes if hasattr(node, "variable")}
+
+
+def _never_learned(subject: Subject) -> dict[int, Op]:
+    """Plain `torch.ones(d)` and `torch.zeros(d)` on the way of the data, with their first users.
+
+    They change nothing as they are, so they can only have been meant to learn.
+    """
+    held = (value for part in subject.parts.values() for value in vars(part).values())
+    idle = {
+        id(tensor)
+        for tensor in held
+        if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.numel() > 1
+        if tensor.ndim == 1 or tensor.shape[-1] == subject.call.width
+        if tensor.eq(0).all() or tensor.eq(1).all()
+    }
+    found: dict[int, Op] = {}
+    for op in (op for op in subject.base.ops if op.name in _TAKES_WEIGHTS):
+        for operand in op.operands:
+            if (held_as := id(_base(operand.value))) in idle:
+                found.setdefault(held_as, op)
+    return found
+
+
+def _base(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
 
 
 def unregistered_parameters(subject: Subject) -> str:
     inputs = subject.base.inputs
     known = {id(t) for t in (*subject.module.parameters(), inputs.source, inputs.target)}
-    stray = _leaves(subject).keys() - known
+    stray = (_leaves(subject).keys() | _never_learned(subject).keys()) - known
     if not stray:
         return "every weight in use is a registered parameter"
     names = [path for path, tensor in tensors(subject.module).items() if id(tensor) in stray]
@@ -38,7 +67,7 @@ def unregistered_parameters(subject: Subject) -> str:
         "some weights in use are not in `parameters()`: they are made anew in each forward pass, "
         "or are computed from a parameter that was not kept"
     )  # fmt: skip
-    raise Bug(seen, next(users, None))
+    raise Bug(seen, next(chain(users, _never_learned(subject).values()), None))
 
 
 def unused_parameters(subject: Subject) -> str:

@@ -143,11 +143,11 @@ class Recorder(Steady):
             op = self._record(name.strip("_"), tensor, operands, options)
             if drops(name, args, options):
                 self.dropouts.append(op)
-            is_fresh = tensor._base is None and not any(tensor is other for other in given)
-            if tensor is result and op.is_data and is_fresh:
+            base = tensor._base if id(tensor._base) in self._made else None
+            if tensor is result and op.is_data and base is None and id(tensor) not in self._made:
                 result = tensor = tensor.clone()  # the model may overwrite it; we keep the original
             self._bind(tensor, op)
-            if _is_in_place(name) and (base := tensor._base) is not None:
+            if _is_in_place(name) and base is not None:
                 self._bind(base, self._record("copy", base, (self.op(base), op), {}))
         return result
 
@@ -156,7 +156,8 @@ class Recorder(Steady):
     ) -> Op:
         op = Op(name, tensor, operands, options, index=len(self.ops) + 1, calls=tuple(self.calls))
         is_real = tensor.is_floating_point() or tensor.is_complex()
-        if op.inputs and not is_real:  # a choice of experts, say: neither data nor tokens
+        op.is_choice = not is_real if op.inputs else any(other.is_choice for other in operands)
+        if op.inputs and not is_real:
             return op
         op.sides = frozenset().union(*(other.sides for other in op.inputs or operands))
         is_lookup = bool(op.sides) and (bool(op.learned) or name == "embedding")

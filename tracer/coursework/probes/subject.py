@@ -99,10 +99,8 @@ class Subject:
     @property
     def pad(self) -> int | None:
         """The source's padding id: the one that it states, or that it compares tokens with."""
-        if not self.call.vocabs["source"]:
-            return None
-        stated = self.call.pad
-        return next(iter(self.base.recorder.compared), None) if stated is None else stated
+        ids = (self.call.pad, *self.base.recorder.compared)
+        return next((pad for pad in ids if pad in range(self.call.vocabs["source"] or 0)), None)
 
     def states(self, inputs: Inputs, training: bool | None = None) -> Tensor:
         """The logits by position; or, if there is one set a row, the last vectors before them."""

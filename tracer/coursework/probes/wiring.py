@@ -1,8 +1,9 @@
 """Probes of how the sublayers are joined: residuals, norms, activations, and shared weights."""
 
 import re
+from collections import Counter
 
-from tracer.coursework.probes.anatomy import Attention, Sublayer, widens
+from tracer.coursework.probes.anatomy import Attention, Sublayer
 from tracer.coursework.probes.graph import ModuleCall, Op, downstream, flow, readers, upstream
 from tracer.coursework.probes.subject import Subject
 from tracer.coursework.probes.verdicts import Bug, CannotCheck, DoesNotApply
@@ -27,6 +28,12 @@ def _layers(subject: Subject) -> list[Sublayer]:
     return sublayers
 
 
+def _counted(sublayers: list[Sublayer]) -> str:
+    """What was found, since a sublayer of an unknown design is not."""
+    counts = Counter(sublayer.kind for sublayer in sublayers).items()
+    return " and ".join(f"all {n} {kind}s" if n > 1 else f"the {kind}" for kind, n in counts)
+
+
 def missing_residual(subject: Subject) -> str:
     sublayers = _layers(subject)
     for sublayer in sublayers:
@@ -36,7 +43,7 @@ def missing_residual(subject: Subject) -> str:
         if _skips_from_norm(subject, sublayer):
             seen = f"the residual around this {sublayer.kind} is taken after its norm, not before"
             raise Bug(seen, sublayer.total)
-    return "every sublayer's input is added to its output"
+    return f"a residual goes around {_counted(sublayers)}"
 
 
 def _call_site(sublayer: Sublayer) -> Op | ModuleCall:
@@ -100,7 +107,7 @@ def missing_norm(subject: Subject) -> str:
         if sublayer.total and (reading := readers(_unnormed(sublayer.total))):
             seen = f"the stack's output is read with no norm, and {idle[0]} never runs"
             raise Bug(seen, reading[0])
-    return "every sublayer has a norm"
+    return f"there is a norm for {_counted(sublayers)}"
 
 
 def _is_normed(subject: Subject, sublayer: Sublayer) -> bool:
@@ -117,15 +124,17 @@ def missing_activation(subject: Subject) -> str:
         raise refusal("found no feed-forward")
     for feed_forward in feed_forwards:
         hidden = upstream(feed_forward.output.inputs[0], lambda op: op.is_product)
-        if widens(feed_forward) and all(op.is_product or _is_linear(op) for op in hidden):
+        is_adapter = feed_forward.growth < 1  # a low-rank pair, which is meant to be linear
+        if not is_adapter and all(op.is_product or _is_linear(op) for op in hidden):
             seen = "no activation is applied between the feed-forward's projections"
             raise Bug(seen, feed_forward.output)
-    return "every feed-forward has an activation"
+    return f"there is an activation in {_counted(feed_forwards)}"
 
 
 def _is_linear(op: Op) -> bool:
     is_square = len(op.inputs) > len(set(op.inputs))
-    return bool(_LINEAR.fullmatch(op.name)) and not is_square
+    is_gated = any(operand.is_choice for operand in op.operands)
+    return bool(_LINEAR.fullmatch(op.name)) and not is_square and not is_gated
 
 
 def _identity(weight: Op) -> object:

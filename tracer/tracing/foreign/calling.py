@@ -86,6 +86,7 @@ class Call:
             shape = self.signal or (length, self.width)
             return torch.randn(batch, *shape, generator=rng).to(weight.device, weight.dtype)
         # The first few ids and the last are often special, and neighbours must differ.
+        vocab = min(filter(None, self.vocabs.values()))  # so the wrong table is no crash
         ids = [i for i in range(4 if vocab > 12 else 0, min(vocab - 1, 1000)) if i != self.pad]
         order = torch.rand(batch, len(ids), generator=rng).argsort()
         return torch.tensor(ids)[order[:, torch.arange(length) % len(ids)]].to(weight.device)
@@ -136,7 +137,7 @@ class Call:
         keys = inputs.of(mask.side)
         real = inputs.real if mask.side == "source" and mask.pads else None
         causal = bool(self.causal) and mask.side == self.last and mask.square
-        if real is None and not causal and not mask.required:
+        if real is None and not mask.required and (mask.implied or not causal):
             return None
         if real is None:
             real = torch.ones(keys.shape[:2], dtype=torch.bool, device=keys.device)

@@ -1,6 +1,7 @@
 """Work out how to call a model, by trying the calls that its signature allows."""
 
 import linecache
+import re
 from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from tracer.tracing.foreign.failure import FAILURES, Crash, contained, is_out_of
 from tracer.tracing.foreign.intent import meant_to_be_causal
 from tracer.tracing.foreign.masks import HiddenScores, Mask
 from tracer.tracing.foreign.preserve import is_waiting, preserved, submodules
-from tracer.tracing.foreign.signature import candidates, cannot_call
+from tracer.tracing.foreign.signature import candidates, cannot_call, is_target
 
 _HEADS = ("generator", "project", "projection", "projection_layer", "lm_head", "head", "fc_out")
 
@@ -43,7 +44,7 @@ def find_call(built: Built) -> Call:
         causal = call.two_stacks or meant_to_be_causal(built, width == call.vocabs["source"])
         for index in range(len(call.masks)):
             call = _with_mask_form(call, index, may_be_causal=causal is not False)
-        return replace(call, causal=causal)
+        return replace(_with_own_mask(call), causal=causal)
 
 
 def _run(call: Call, inputs: Inputs, watch: HiddenScores | None = None) -> Tensor:
@@ -105,7 +106,15 @@ def _refusal(built: Built, trial: _Trial) -> InputError:
     needs_masks = any(mask.required for mask in call.masks)
     at_a_mask = needs_masks and "mask" in f"{linecache.getline(file, int(line))} {error}"
     at_once = trial.progress <= 0 and isinstance(error, RuntimeError | ValueError | TypeError)
-    is_ours = at_a_mask or (at_once and None in call.vocabs.values())
+    is_rotary = re.search("rope|rotary", built.name.lower())  # no two take the same layout
+    second = [name for name, role in call.roles.items() if role == "target"]
+    is_guess = any(not is_target(name) for name in second) and next(iter(call.roles)) not in second
+    if (
+        call.two_stacks
+        and _attempt(call, call.sample(target_len=call.lengths["source"])) is not None
+    ):
+        return crash  # it wants a source and a target of one length
+    is_ours = is_guess or at_a_mask or ((at_once or is_rotary) and None in call.vocabs.values())
     return cannot_call(built, str(crash)) if is_ours else crash
 
 
@@ -217,6 +226,14 @@ def _with_mask_form(call: Call, index: int, may_be_causal: bool) -> Call:
     if not running and not mask.required:  # then it is always None
         running = [replace(mask, layout="")]
     return _with_mask(call, index, running[0] if running else mask)
+
+
+def _with_own_mask(call: Call) -> Call:
+    """If it hides scores when we give it no causal mask, it is its own mask that we should test."""
+    watch = HiddenScores()
+    _attempt(call, call.sample(), watch)
+    masks = tuple(replace(mask, implied=watch.in_self_attention) for mask in call.masks)
+    return replace(call, masks=masks)
 
 
 def _effect(call: Call, mask: Mask, inputs: Inputs, shape: torch.Size) -> int | None:

@@ -4,9 +4,11 @@ Behaviour can't tell: a GPT that has lost its mask is a BERT. So this reads the 
 """
 
 import inspect
+import linecache
 import re
 import sys
 from collections.abc import Iterator
+from itertools import takewhile
 from types import CodeType
 
 from tracer.tracing.foreign.construct import Built
@@ -14,11 +16,13 @@ from tracer.tracing.foreign.failure import is_users
 from tracer.tracing.foreign.preserve import submodules
 from tracer.tracing.foreign.sizes import settings
 
-_BIDIRECTIONAL = re.compile(r"bert|\bmlm|masked l(m|anguage)|bidirectional|mask token")
+_BIDIRECTIONAL = re.compile(
+    r"bert\b|\bbert|\bmlm|masked (lm|language|token)|bidirectional|mask (token|id)|encoder only"
+)
 _ENCODER = re.compile(r"encoder|tagger")
 _DECODER = re.compile(r"gpt|llama|mistral|decoder|causal|autoregressive|language model|\blm\b")
 _TRIANGLE = re.compile(r"\btri[lu]\b|subsequent|look ahead")
-_GENERATES = re.compile(r"\b(generate|sample|future|next token|block size)\b")
+_GENERATES = re.compile(r"\b(generate|sample|future|next token|block size|char|rope|rotary)\b")
 
 
 def meant_to_be_causal(built: Built, predicts_tokens: bool) -> bool | None:
@@ -31,13 +35,15 @@ def meant_to_be_causal(built: Built, predicts_tokens: bool) -> bool | None:
     name = _spaced(f"{built.name} {type(module).__name__}")
     if _BIDIRECTIONAL.search(name) and "causal" not in name:
         return False
-    if _DECODER.search(name) or "masked" in name:
+    if _DECODER.search(name) or ("masked" in name and not predicts_tokens):
         return True
     words = _spaced(" ".join(_words(built)))
     if predicts_tokens:
-        if _BIDIRECTIONAL.search(words):
+        if _BIDIRECTIONAL.search(words) or "masked" in name:
             return False
-        if any(rule.search(words) for rule in (_DECODER, _TRIANGLE, _GENERATES)):
+        # Language models are often built from torch's encoder layers, and named after them.
+        rules = [_TRIANGLE] if _ENCODER.search(name) else [_TRIANGLE, _DECODER, _GENERATES]
+        if any(rule.search(f"{name} {words}") for rule in rules):
             return True
     if _ENCODER.search(name):
         return False
@@ -60,11 +66,12 @@ def _spaced(text: str) -> str:
 
 
 def _words(built: Built) -> Iterator[str]:
-    """The names and docstrings in the user's own classes."""
+    """The names and docstrings in the user's own classes, and those that head the file."""
     parts = submodules(built.module).values()
     kinds = {kind for part in parts for kind in type(part).__mro__ if is_users(kind.__module__)}
-    if type(built.module) in kinds:
-        yield getattr(sys.modules.get(type(built.module).__module__), "__doc__", None) or ""
+    if type(built.module) in kinds and (home := sys.modules.get(type(built.module).__module__)):
+        lines = linecache.getlines(getattr(home, "__file__", None) or "")
+        yield from (home.__doc__ or "", *takewhile(lambda line: line.startswith("#"), lines))
     for kind in kinds:
         yield from (kind.__name__, kind.__doc__ or "", *vars(kind))
         for method in vars(kind).values():

@@ -1,5 +1,6 @@
 """FILE.py:NAME and FILE.ipynb:NAME: the class, function or instance that they name."""
 
+import linecache
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,6 +38,7 @@ def load(target: object) -> object:
 def _run(path: Path, name: str) -> ModuleType:
     is_notebook = path.suffix.lower() == ".ipynb"
     source = _read(path, limits.NOTEBOOK_BYTES if is_notebook else limits.FILE_BYTES)
+    linecache.checkcache(str(path))  # it may have been edited since we last quoted it
     module = _new_module(path)
     with contained(), _neighbours(path.parent):
         try:

@@ -30,6 +30,7 @@ class Mask:
     layout: str = "bk"
     encoding: Encoding = "keep"
     required: bool = False
+    implied: bool = False  # given None, the model makes a causal mask of its own
 
     @property
     def pads(self) -> bool:
@@ -76,6 +77,7 @@ class HiddenScores(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.counts: list[int] = []
+        self.in_self_attention = False  # whether any was in a square matrix
 
     def __torch_function__(
         self,
@@ -88,8 +90,14 @@ class HiddenScores(TorchFunctionMode):
         result = seen = func(*args, **kwargs)
         if func is F.scaled_dot_product_attention:
             seen = args[3] if len(args) > 3 else kwargs.get("attn_mask")
+            self.in_self_attention |= bool(kwargs.get("is_causal"))
             if seen is not None and seen.dtype == torch.bool:
-                self.counts.append(int((~seen).sum()))
+                self._count(~seen)
         if isinstance(seen, Tensor) and seen.is_floating_point():
-            self.counts.append(int((seen <= HIDDEN).sum()))
+            self._count(seen <= HIDDEN)
         return result
+
+    def _count(self, hidden: Tensor) -> None:
+        self.counts.append(int(hidden.sum()))
+        is_square = hidden.ndim > 1 and hidden.shape[-1] == hidden.shape[-2]
+        self.in_self_attention |= is_square and self.counts[-1] > 0

@@ -7,7 +7,7 @@ import symtable
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 from tracer.errors import InputError
 from tracer.tracing.foreign.failure import FAILURES
@@ -62,11 +62,28 @@ def run_definitions(source: bytes, file: str, name: str, namespace: dict[str, An
             try:
                 module = ast.Module([statement.node], [])
                 exec(compile(module, statement.cell, "exec", dont_inherit=True), namespace)
-            except FAILURES as error:  # a plotting library that is absent here, say
+            except FAILURES as error:
                 failures |= dict.fromkeys(statement.binds & needed - failures.keys(), error)
     for missing, failure in failures.items():
-        if missing not in namespace:
+        if isinstance(failure, ImportError) and missing != name:
+            namespace.setdefault(missing, _Absent(failure))
+        elif missing not in namespace:
             raise failure
+
+
+@dataclass
+class _Absent:
+    """A library that isn't installed here. Only a plotting method may need it, so fail on use."""
+
+    error: ImportError
+
+    def __call__(self, *_: object, **__: object) -> NoReturn:
+        raise self.error.with_traceback(None)
+
+    def __getattr__(self, name: str) -> "_Absent":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
 
 
 def _statements(source: bytes, file: str, name: str) -> Iterator[_Statement]:

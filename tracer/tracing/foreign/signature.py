@@ -15,9 +15,11 @@ from tracer.tracing.foreign.calling import STARRED, Call, Role, is_memory
 from tracer.tracing.foreign.construct import Built, parameters
 from tracer.tracing.foreign.masks import MASK_NAME, Mask, Side
 from tracer.tracing.foreign.preserve import submodules, tensors
-from tracer.tracing.foreign.sizes import SMALL, own_sizes
+from tracer.tracing.foreign.sizes import SMALL, global_pad, own_sizes
 
-_TARGET = re.compile(r"(tgt|trg|target|dec|decoder|y|out|output)(_?(x|ids|in|inputs?|tokens|seq))*")
+_TARGET = re.compile(
+    r"(tgt|trg|target|dec|decoder|y|out|output)(_?(x|ids|idx|in|inp|inputs?|tok|tokens|seq|batch))*"
+)
 _LABELS = re.compile(r"targets?|labels?|y")
 _TARGET_MASK = re.compile(r"tgt|trg|target|dec|causal|look|subsequent|future|self|slf|^y_")
 _SOURCE_MASK = re.compile(r"src|source|mem|cross|enc|^x_")
@@ -42,13 +44,18 @@ def cannot_call(built: Built, reason: str) -> InputError:
     )
 
 
+def is_target(name: str) -> bool:
+    return _TARGET.fullmatch(name.lower()) is not None
+
+
 def candidates(built: Built) -> Iterator[Call]:
     module = built.module
     methods = _methods(built)
     wanted = {n: p for m in methods for n, p in parameters(getattr(module, m)).items()}
     signal, positions = _signal(built)
     lengths = _lengths(built) | ({"source": positions} if signal else {})
-    plain = Call(module, {}, {}, lengths, _width(built), (), methods, pad=built.sizes.get("pad"))
+    pad = built.sizes.get("pad", global_pad(module))
+    plain = Call(module, {}, {}, lengths, _width(built), (), methods, pad=pad)
     for roles in _readings(built, wanted):
         masks = _masks(built, wanted, "target" in roles.values())
         for vocabs in _vocabs(built, roles, methods):
@@ -122,7 +129,7 @@ def _readings(built: Built, wanted: dict[str, Parameter]) -> Iterator[dict[str, 
     readings: list[dict[str, Role]] = []
     if {name[0].lower() for name in plain[:3]} == {"q", "k", "v"}:
         readings.append(dict.fromkeys(plain[:3], "source"))
-    targets = [name for name in rest if _TARGET.fullmatch(name.lower())]
+    targets = [name for name in rest if is_target(name)]
     memories = [name for name in rest if is_memory(name) and name not in targets]
     if memories and (memories[0] in required or not _has_tokens(built)) and not targets:
         readings.append({first: "target", memories[0]: "source"})
@@ -175,8 +182,14 @@ def _vocabs(
 
 
 def _width(built: Built) -> int:
-    shapes = (t.shape for t in tensors(built.module).values() if t.ndim and t.is_floating_point())
-    return built.sizes.get("d_model") or next(shapes, (SMALL["d_model"],))[-1]
+    """A norm's first weight, or a linear layer's, ends with the width that it reads."""
+    weights = (t for t in tensors(built.module).values() if t.ndim and t.is_floating_point())
+    learned_first = sorted(weights, key=lambda tensor: not tensor.requires_grad)
+    if "d_k" in built.sizes and not any(tensor.requires_grad for tensor in learned_first):
+        return built.sizes.get("d_model") or built.sizes["d_k"]
+    return built.sizes.get("d_model") or next(
+        (t.shape[-1] for t in learned_first), SMALL["d_model"]
+    )
 
 
 def _lengths(built: Built) -> dict[str, int]:
@@ -185,9 +198,15 @@ def _lengths(built: Built) -> dict[str, int]:
     for name in ("batch", "target", "source"):
         lengths[name] = next(size for size in count(least) if size not in taken)
         least = lengths[name] + 2
-    # Where no limit is stated, a short table may well be one of positions.
+    # Where no limit is stated, a short table or a small square mask may well set one.
     parts = submodules(built.module).values()
     rows = [part.num_embeddings for part in parts if isinstance(part, nn.Embedding)]
+    held = tensors(built.module).values()
+    rows += [
+        t.shape[-1]
+        for t in held
+        if t.ndim > 1 and t.shape[-1] == t.shape[-2] and not t.requires_grad
+    ]
     limit = built.sizes.get("max_len") or min((n for n in rows if n > 5), default=least)
     if lengths["source"] > limit:
         source, target = limit, max(limit - 2, 1)

@@ -1,6 +1,7 @@
 """Which size a constructor's argument stands for, and a small value for it."""
 
 import re
+import sys
 from collections.abc import Collection, Mapping
 
 from msgspec import Struct
@@ -30,7 +31,7 @@ SMALL = {
 _PATTERNS = {
     "src_vocab": r"(src|source|enc|encoder|inp|input)_?(vocab|voc|tokens|ntokens?).*",
     "tgt_vocab": r"(tgt|trg|target|dec|decoder|out|output)_?(vocab|voc|tokens|ntokens?).*",
-    "vocab": r".*vocab.*|v|n_?words|num_(words|embeddings|chars)",
+    "vocab": r".*vocab.*|v|(n|num)_?(words|embeddings|chars|symbols)|(alphabet|dict)_size",
     "kv_heads": r".*kv_?(heads?|groups)",
     "heads": r"h|nh|(.*_)?n?heads|(n|num)_?head|head_(num|count)",
     "d_k": r"d_(kv|qk?)|dim_(head|k|q)|dh|d_h",
@@ -41,7 +42,7 @@ _PATTERNS = {
     "layers": r"n|l|nx|(n|num)_?(layer|block)s?|layer_(num|count)|blocks",
     "max_len": r"max_?(\w+_)?(len|length|seq|pos|positions?|t|context|ctx)|maxlen|n_position"
     r"|(context|ctx)(_len|_size|_window)?|(src|tgt|seq)_len|num_steps",
-    "d_model": r"d|c|size|width|(in_|n_|num_)?features|channels|d_(in|out|embed|emb|word_vec)|ninp"
+    "d_model": r"d|size|width|(in_|n_|num_)?features|channels|d_(in|out|embed|emb|word_vec)|ninp"
     r"|emsize|n_state|(embed|embedding|emb|model)_(size|dims?|dimension|width)|dim_(model|embed)"
     r"|(key|query|value)_size|ffn_num_(input|outputs)|normalized_shape|norm_shape",
     "hidden": r"hidden|(d|n|dim)_?hid(den)?|hid(den)?_(dim|units|features)",
@@ -116,6 +117,13 @@ def read_sizes(module: nn.Module) -> dict[str, int]:
             if size and type(value) is int and value >= 0 and not _TORCHS_OWN.search(name):
                 sizes.setdefault(size, value)
     return sizes
+
+
+def global_pad(module: nn.Module) -> int | None:
+    """The padding id, if it is a constant of the model's file, such as PAD_IDX."""
+    names = getattr(sys.modules.get(type(module).__module__), "__dict__", {})
+    ids = (value for name, value in names.items() if type(value) is int and _spelled(name) == "pad")
+    return next(ids, None)
 
 
 def settings(module: nn.Module) -> dict[str, object]:
