@@ -142,6 +142,7 @@ _TABLE = {
         ("no_positions", "self.placed(self.source(src))", "self.source(src)"),
         ("no_positions", "self.placed(self.target(tgt))", "self.target(tgt)"),
         ("missing_activation", "batch_first=True", "batch_first=True, activation=lambda x: x"),
+        ("unused_parameters", "return self.out(y)", "return torch.zeros(*tgt.shape, 61)"),
         ("softmaxed_logits", "return self.out(y)", "return self.out(y).softmax(-1).log_softmax(-1)"),
         ("dropout_in_eval", "return self.out(y)", "return self.out(nn.Dropout(0.1)(y))"),
         ("crash", ", batch_first=True", ""),

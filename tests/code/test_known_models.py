@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from tracer import Config, Transformer
-from tracer.coursework.probes import check_code
+from tracer.coursework.probes import PROBES, check_code
 
 BOTH = {"encoder_layers": 2, "decoder_layers": 2}
 DECODER, ENCODER = {"decoder_layers": 2}, {"encoder_layers": 2}
@@ -63,6 +63,10 @@ def test_our_model_passes(variant):
     report = check_code(Transformer(msgspec.convert(keys, Config)))
     assert problems(report) == []
     assert sum(result.status == "pass" for result in report.results) >= 13
+
+
+def test_our_class_is_built_from_its_config():
+    assert check_code(Transformer).score == len(PROBES) - 1
 
 
 LIBRARY_SIZES = {"hidden_size": 32, "num_attention_heads": 4, "num_hidden_layers": 2}

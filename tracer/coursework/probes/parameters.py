@@ -73,6 +73,8 @@ def unregistered_parameters(subject: Subject) -> str:
 def unused_parameters(subject: Subject) -> str:
     if not subject.trainable:
         raise DoesNotApply("it has no trainable parameters")
+    if not subject.base.ops[-1].is_data and not subject.base.recorder.unseen:
+        raise Bug("the output is not computed from the input at all")
     leaves = _leaves(subject)
     if not leaves:
         raise CannotCheck("its output carries no gradient")

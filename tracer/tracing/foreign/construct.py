@@ -19,6 +19,7 @@ from tracer.tracing.foreign.sizes import read_sizes, size_name, small_values, us
 _CONFIG_ARGUMENT = re.compile(r"(.*_)?(config|c|cfg|conf|args|params|hparams|hp|opts?|settings)")
 _CONFIG_CLASS = re.compile(r".*(Config|Configuration|Cfg|Args|Params|Settings)")
 _BUILDER = "name a function of no arguments that builds the model"
+_SIDES = ("src_vocab", "tgt_vocab")
 _WIDTHS = {"d_model", "heads", "kv_heads", "d_k", "d_v", "d_ff"}
 _MODEST_D_MODEL = 1024
 _DERIVED = {"d_k", "d_v", "d_ff", "kv_heads", "pad"}  # the model works these out if left as None
@@ -131,6 +132,8 @@ class _Filler:
         """Values for those of these arguments that we set."""
         self.offered |= defaults.keys()
         meanings = {name: size_name(name, defaults) for name in defaults}
+        if "vocab" in meanings.values():  # then optional ones for each side would contradict it
+            meanings |= {n: None for n, s in meanings.items() if s in _SIDES and not defaults[n]}
         given = {meanings.get(key) or size_name(key) or key: v for key, v in self.args.items()}
         own = {size: defaults[name] for name, size in meanings.items() if size in _WIDTHS}
         widths = {size: value for size, value in own.items() if size and type(value) is int}
