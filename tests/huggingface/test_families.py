@@ -7,9 +7,10 @@ import re
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import CONFIG_MAPPING
+from transformers import CONFIG_MAPPING, Cache
 
 from tests.huggingface.drawing import (
+    BATCH,
     DRAWS,
     MODEL_TYPES,
     SOURCE,
@@ -21,7 +22,7 @@ from tests.huggingface.drawing import (
     modelled_classes,
     read_config,
 )
-from tracer import InputError, Transformer, load_config
+from tracer import InputError, Transformer, cost, load_config, params
 from tracer.config.huggingface.importer import FAMILIES
 
 CANNOT_RUN = re.compile(
@@ -50,6 +51,20 @@ def flops(model, *args, **kwargs):
     return counter.get_total_flops() - angles, output
 
 
+def idle_weights(model):
+    """Those of the experts that a token isn't sent to. Each weight stacks all the experts."""
+    stacks = [p for name, p in model.named_parameters() if ".experts." in name]
+    return sum(p[model.config.num_experts_per_tok :].numel() for p in stacks)
+
+
+def held_bytes(output):
+    cache = next(value for value in output.values() if isinstance(value, Cache))
+    parts = ("self_attention_cache", "cross_attention_cache")
+    caches = [getattr(cache, part) for part in parts] if hasattr(cache, parts[0]) else [cache]
+    layers = [layer for part in caches for layer in part.layers if layer.keys is not None]
+    return sum(layer.keys.nbytes + layer.values.nbytes for layer in layers)
+
+
 def assert_same_reach(config, attentions):
     """A window shows in the last query's weights as zeros."""
     for kind, weights in zip(config.layer_kinds("decoder"), attentions, strict=True):
@@ -73,6 +88,27 @@ def test_drawn_files_with_every_head(model_type, tmp_path):
                 assert_same_reach(config, output.attentions)
             elif config.stacks == ("encoder",):
                 assert output.attentions[0].triu(1).any()
+
+
+@every_family
+def test_the_figures_that_users_see(model_type, tmp_path):
+    """Through the miniature and its formulas, which the test above leaves out."""
+    for seed in range(DRAWS):
+        data = draw_file(model_type, seed)
+        config, theirs = load_config(data), build(read_config(data, tmp_path))
+        args, kwargs = inputs(config, data["architectures"][0])
+        expected, output = flops(theirs, **kwargs, use_cache=config.generates)
+        found = params(data).to_dict()
+        assert (found["total"], found["trainable"]) == counts(theirs), str(data)
+        assert found["active"] == found["total"] - idle_weights(theirs), str(data)
+        lengths = {} if config.image else {"seq_len": SOURCE}
+        if len(args) == 2:
+            source = config.encoder.max_len if config.audio else SOURCE
+            lengths = {"src_len": source, "tgt_len": args[1].shape[1]}
+        figures = cost(data, batch=BATCH, **lengths).to_dict()
+        assert figures["forward_flops"] == expected, str(data)
+        if config.generates and not config.window:  # their window holds one position fewer
+            assert figures["kv_cache_bytes"] == held_bytes(output), str(data)
 
 
 @every_family

@@ -5,7 +5,7 @@ from tracer.config.huggingface import encoder_decoders, encoders, gpts, llamas
 from tracer.config.huggingface.family import Family, File
 from tracer.config.huggingface.heads import choose_head
 from tracer.config.huggingface.keys import rename_keys
-from tracer.config.huggingface.rules import unmodelled
+from tracer.config.huggingface.rules import name_gate, unmodelled
 from tracer.config.values import read_value
 from tracer.errors import InputError, UnknownFamily, quote, suggest
 
@@ -99,7 +99,7 @@ def _apply(model_type: str, data: Data, architecture: str | None) -> File:
     file = File(model_type, FAMILIES[model_type], data)
     rename_keys(file)
     choose_head(file, architecture)
-    for rule in (*_EVERY_FAMILY, *file.family.rules):
+    for rule in (*_EVERY_FAMILY, *file.family.rules, name_gate):
         rule(file)
     return file
 

@@ -5,6 +5,7 @@ from typing import Literal
 
 from tracer.config.files import Data
 from tracer.config.huggingface.family import File, shortest_cycle
+from tracer.config.schema import GATED
 from tracer.config.values import read_value
 from tracer.errors import InputError, quote
 
@@ -40,6 +41,14 @@ def unmodelled(key: str, reason: str, *harmless: object) -> Rule:
 
 
 no_cross_attention = unmodelled("add_cross_attention", "attends to an encoder outside the file")
+
+
+def name_gate(file: File) -> None:
+    """A gated silu is better known as swiglu."""
+    for name, inner in GATED.items():
+        if file.settings.get("gated") and file.settings["activation"] == inner:
+            del file.settings["gated"]
+            file.set(activation=name)
 
 
 def floor_d_k(file: File) -> None:

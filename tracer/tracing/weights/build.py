@@ -31,11 +31,11 @@ def trace_with_weights(
     loaded = load_model(model)
     config, parameters = loaded.config, trace_model(loaded, Request(), cache).whole.tree.params
     with blame(loaded.name), needs_extra("weights", "--weights"):
-        make_plan(Outline.of(config), replace(request, step=None, steps=None, target=None))
+        make_plan(Outline.of(config), request)  # for the options that no run of it takes
         check_request(config, request)
         checkpoint = open_checkpoint(loaded.name, config, parameters)
         texts = read_texts(config, checkpoint, request)
-        make_plan(Outline.of(config), texts.request)
+        make_plan(Outline.of(config), texts.request)  # for the lengths, now in real tokens
         layers, notes = layers_to_keep(config, texts.request)
         with heavy_imports():
             from tracer.tracing.weights.load import load_weights
