@@ -2,7 +2,9 @@
 
 import msgspec
 import pytest
+from hypothesis import given, settings
 
+from tests.configs import models
 from tracer import Config, Transformer
 from tracer.coursework.probes import PROBES, check_code
 
@@ -25,6 +27,8 @@ VARIANTS = {
     "short": {**BOTH, "positions": "frozen", "max_len": 6},
     "two vocabularies": {**BOTH, "vocab": 0, "src_vocab": 30, "tgt_vocab": 41},
     "grouped": {**ROTARY, "kv_heads": 2, "d_k": 10, "d_v": 6, "activation": "swiglu"},
+    "two words": {**BOTH, "vocab": 2},
+    "one word": {**BOTH, "vocab": 1, "head": "none"},
     "one head": {**BOTH, "heads": 1, "d_ff": 32},
     "normed heads": {**ROTARY, "attention": {"qk_norm": "head", "sinks": True}},
     "own scale": {**DECODER, "attention": {"scale": 0.5}},
@@ -63,6 +67,12 @@ def test_our_model_passes(variant):
     report = check_code(Transformer(msgspec.convert(keys, Config)))
     assert problems(report) == []
     assert sum(result.status == "pass" for result in report.results) >= 13
+
+
+@settings(max_examples=12)
+@given(models())
+def test_any_config_passes(drawn):
+    assert problems(check_code(Transformer(drawn[0]))) == []
 
 
 def test_our_class_is_built_from_its_config():

@@ -130,4 +130,6 @@ class Subject:
         tokens = self.inputs.of(side).clone()
         fresh = self.call.sample(seed=1).of(side)
         tokens[index] = fresh.where(fresh != tokens, tokens.roll(1, 1))[index]  # neighbours differ
+        if torch.equal(tokens, self.inputs.of(side)):
+            raise CannotCheck("its vocabulary has no second token to change to")
         return self.edited(side, lambda _: tokens)

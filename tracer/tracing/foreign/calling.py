@@ -87,7 +87,8 @@ class Call:
             return torch.randn(batch, *shape, generator=rng).to(weight.device, weight.dtype)
         # The first few ids and the last are often special, and neighbours must differ.
         vocab = min(filter(None, self.vocabs.values()))  # so the wrong table is no crash
-        ids = [i for i in range(4 if vocab > 12 else 0, min(vocab - 1, 1000)) if i != self.pad]
+        usual = range(4, min(vocab - 1, 1000)) if vocab > 12 else range(vocab)
+        ids = [token for token in usual if token != self.pad] or [0]
         order = torch.rand(batch, len(ids), generator=rng).argsort()
         return torch.tensor(ids)[order[:, torch.arange(length) % len(ids)]].to(weight.device)
 
