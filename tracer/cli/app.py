@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from tracer import __version__
+from tracer.cli.check import check
 from tracer.cli.counts import cost, params
 from tracer.cli.output import complain
 from tracer.cli.presets import presets
@@ -18,7 +19,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (trace, params, cost, presets):
+for command in (trace, params, cost, check, presets):
     app.command()(command)
 
 

@@ -54,6 +54,7 @@ Args = Annotated[
     list[str] | None,
     typer.Option("--arg", metavar="NAME=VALUE", help="For FILE.py:NAME, a constructor's argument."),
 ]
+Reveal = Annotated[bool, typer.Option("--reveal", help="Add each right answer and its working.")]
 NoCache = Annotated[bool, typer.Option("--no-cache", help="Run the model afresh.")]
 Output = Annotated[
     Path | None,

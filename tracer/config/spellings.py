@@ -2,8 +2,10 @@
 
 _USUAL = {
     "batch": "batch_size bs bsz n_batch",
-    "src_len": "source_len source_seq_len src_seq_len source_length src_length enc_len",
-    "tgt_len": "target_len target_seq_len tgt_seq_len target_length tgt_length trg_len dec_len",
+    "src_len": "source_len source_seq_len src_seq_len source_length src_length enc_len "
+    "enc_seq_len encoder_len encoder_seq_len source_sequence_length",
+    "tgt_len": "target_len target_seq_len tgt_seq_len target_length tgt_length trg_len dec_len "
+    "trg_seq_len dec_seq_len decoder_len decoder_seq_len target_sequence_length",
     "seq_len": "sequence_length seq_length seqlen",
     "vocab": "vocab_size vocabulary_size vocabulary n_vocab num_tokens n_tokens ntoken ntokens",
     "src_vocab": "src_vocab_size source_vocab source_vocab_size input_vocab_size n_src_vocab",

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 Status = Literal["pass", "fail", "not_checked"]
+UNANSWERED = "unanswered"  # the kind of a blank, whose status is not_checked
 
 
 class Result(Struct, frozen=True):
@@ -28,9 +29,10 @@ class Report(Struct, frozen=True):
 
     @property
     def passed(self) -> bool:
-        """Something was checked, and nothing failed."""
+        """Something was checked, nothing failed, and nothing was left blank."""
         statuses = {result.status for result in self.results}
-        return "pass" in statuses and "fail" not in statuses
+        blank = any(result.kind == UNANSWERED for result in self.results)
+        return "pass" in statuses and "fail" not in statuses and not blank
 
     @property
     def score(self) -> float:

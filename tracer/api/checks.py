@@ -1,0 +1,54 @@
+"""`check`, for a sheet of answers or for someone's own model."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from msgspec.structs import asdict
+
+from tracer.api.display import Displays
+from tracer.coursework.report import Report
+from tracer.errors import InputError
+from tracer.render.formats import Rendered
+from tracer.render.report import REPORT_FORMATS, render_report
+from tracer.tracing.foreign import is_code
+
+
+class CheckResult(Displays, Report, frozen=True):
+    __repr__ = Displays.__str__
+
+    def _formats(self) -> tuple[str, ...]:
+        return REPORT_FORMATS
+
+    def _render(self, format: str) -> Rendered:
+        return render_report(self, format)
+
+
+def check(
+    target: object,
+    *,
+    reveal: bool = False,
+    args: Mapping[str, object] | None = None,
+    against: str | None = None,
+    cache: bool = True,
+) -> CheckResult:
+    """Mark a sheet, given as a file or a dict; or probe FILE.py:NAME, a class or a module.
+
+    `reveal` adds a sheet's answers. `args` go to a model's constructor, and `against` is a MODEL
+    to compare it with.
+    """
+    if isinstance(target, os.PathLike):
+        target = os.fspath(target)
+    if isinstance(target, str) and not is_code(target):
+        target = Path(target)
+    if isinstance(target, Path | Mapping):
+        if args or against:
+            raise InputError("--arg and --against are for FILE.py:NAME; a sheet names its model")
+        from tracer.coursework.marking import check_sheet
+
+        return CheckResult(**asdict(check_sheet(target, reveal, cache)))
+    if reveal:
+        raise InputError("--reveal is for a sheet of answers; a model's report hides nothing")
+    from tracer.coursework.probes import check_code
+
+    return CheckResult(**asdict(check_code(target, args=args, against=against)))

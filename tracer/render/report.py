@@ -1,0 +1,86 @@
+"""What `check` found, for the terminal and as JSON."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from tracer.coursework.report import UNANSWERED, Report, Result
+from tracer.render.formats import Rendered, to_json
+from tracer.render.screen import Line, Span, flow, line, width_of, wrap
+
+REPORT_FORMATS = ("text", "json")
+_LABELS = {
+    "pass": Span("pass   ", "green"),
+    "fail": Span("FAIL   ", "bold red"),
+    "not_checked": Span("skip   ", "yellow"),
+    UNANSWERED: Span("blank  ", "yellow"),
+}
+_INDENT = " " * 7
+
+
+def render_report(report: Report, format: str) -> Rendered:
+    return to_json(report_json(report)) if format == "json" else partial(report_lines, report)
+
+
+def report_json(report: Report) -> dict[str, object]:
+    return {
+        "subject": report.subject,
+        "passed": report.passed,
+        "score": plain_points(report.score),
+        "max_score": plain_points(report.max_score),
+        "results": [_result_json(result) for result in report.results],
+        "notes": report.notes,
+    }
+
+
+def report_lines(report: Report, width: int) -> Iterator[Line]:
+    yield from wrap(report.subject, width, "bold", rest="  ")
+    for note in report.notes:
+        yield from wrap(note, width, "dim", rest="  ")
+    yield from [[]] * bool(report.results)
+    for result in report.results:
+        yield from result_lines(result, width)
+    yield []
+    yield from wrap(summary(report), width, "bold green" if report.passed else "bold")
+
+
+def result_lines(result: Result, width: int) -> Iterator[Line]:
+    """A pass takes one line if it can. A failure always has its message below its name."""
+    failed = result.status == "fail"
+    label = _LABELS[UNANSWERED if result.kind == UNANSWERED else result.status]
+    name = [label, *line(result.name, "bold" if failed else "")]
+    message = line(result.message, "dim")
+    if not failed and width_of(name) + 2 + width_of(message) <= width:
+        yield [*name, Span("  "), *message]
+    else:
+        place = [line(result.location, "cyan")] if result.location else []
+        yield from flow([name, *place], width, "  ", _INDENT)
+        yield from wrap(result.message, width, "" if failed else "dim", _INDENT, _INDENT)
+    for detail in result.details:
+        yield from wrap(detail, width, "dim", _INDENT, _INDENT + "  ")
+
+
+def summary(report: Report) -> str:
+    counts = dict.fromkeys(_LABELS, 0)
+    for result in report.results:
+        counts[UNANSWERED if result.kind == UNANSWERED else result.status] += 1
+    words = zip(counts.values(), ("passed", "failed", "not checked", "unanswered"), strict=True)
+    tally = ", ".join(f"{count:,} {word}" for count, word in words if count)
+    score = f"{plain_points(report.score):,} of {plain_points(report.max_score):,}"
+    return f"Score {score}: {tally or 'there is nothing to mark'}."
+
+
+def plain_points(points: float) -> float:
+    """3 for 3.0, and 0.3 for 0.1 + 0.2."""
+    points = round(points, 6)
+    return int(points) if points == int(points) else points
+
+
+def _result_json(result: Result) -> dict[str, object]:
+    extras = {"kind": result.kind, "location": result.location, "details": result.details}
+    return {
+        "name": result.name,
+        "status": result.status,
+        "message": result.message,
+        "points": plain_points(result.points),
+        **{key: value for key, value in extras.items() if value},
+    }
