@@ -12,18 +12,15 @@ from tracer.model.transformer import Transformer
 from tracer.tracing.miniature import BATCH, TARGET, Miniature
 from tracer.tracing.recorder import Recorder
 from tracer.tracing.recording import Recording
+from tracer.tracing.threads import one_thread
 from tracer.tracing.tree import Node
 
 
 def record(tiny: Miniature) -> Recording:
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # on tensors this small, waking threads costs more than the work
-    try:
-        # The caller's random state, default device and gradient mode are none of our business.
-        with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.inference_mode(False):
-            return _record(Transformer(tiny.config).eval(), tiny)
-    finally:
-        torch.set_num_threads(threads)
+    # The caller's random state, default device and gradient mode are none of our business.
+    own_random_state = torch.random.fork_rng(devices=[])
+    with one_thread(), own_random_state, torch.device("cpu"), torch.inference_mode(False):
+        return _record(Transformer(tiny.config).eval(), tiny)
 
 
 def run_forward(

@@ -1,7 +1,6 @@
 """Build the model, run every probe on it, and put the cause ahead of its symptoms."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 
@@ -31,6 +30,7 @@ from tracer.tracing.foreign.discover import find_call
 from tracer.tracing.foreign.failure import FAILURES, Crash, contained, describe, is_out_of_memory
 from tracer.tracing.foreign.load import load
 from tracer.tracing.foreign.preserve import private_copy, random_state_kept, tensors
+from tracer.tracing.threads import one_thread
 
 _PROBES: tuple[Callable[[Subject], str], ...] = (
     parameters.unregistered_parameters,
@@ -61,22 +61,11 @@ def examine(target: object, args: Mapping[str, object], against: str | None) -> 
         subject = (
             str(target) if found is not target else getattr(found, "__name__", type(found).__name__)
         )
-        with _one_thread():
+        with one_thread():
             results, notes = _findings(found, args)
         if model:
             results.append(_against(found, args, model))
     return Report(subject, _cause_first(results), tuple(notes))
-
-
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    """On tensors this small, threads only wait for each other; on a busy machine, for long."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 def _findings(found: object, args: Mapping[str, object]) -> tuple[list[Result], list[str]]:

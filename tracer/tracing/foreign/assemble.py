@@ -7,9 +7,13 @@ from msgspec.structs import replace
 
 from tracer.tracing.foreign.tape import Learned, Scope, Seen, Step, Tape, Width
 from tracer.tracing.terms import Formula
-from tracer.tracing.tree import Kind, Matmul, Node, Value, Weight
+from tracer.tracing.tree import Component, Kind, Matmul, Node, Value, Weight
 
-_SUBLAYERS = ("attention", "feed_forward")
+_KINDS: dict[Component | None, Kind] = {
+    "norms": "norm",
+    "embeddings": "embedding",
+    "output": "head",
+}
 _CORE = ("q", "k", "v", "scores", "weights", "context")
 
 
@@ -29,38 +33,35 @@ class _Assembler:
         """`inside` a sublayer, the parts are details that the short view leaves out."""
         items = list(_unwrapped(scope))
         steps = [item for item in items if isinstance(item, Step)]
-        is_leaf = len(steps) == len(items) and sum(map(_has_row, steps)) < 2 and scope.parent
-        is_leaf = is_leaf and not any(step.op == "residual" for step in steps)
-        inside_here = inside or scope.component in _SUBLAYERS
-        weights: list[Weight] = []
-        children: list[Node] = []
-        names = _Names(scope, items)
-        for item in items:
+        ends = tuple(map(_value, scope.inputs)), tuple(map(_value, scope.outputs))
+        node = Node(scope.path, "module", *ends, attends=scope.attends)
+        if scope.parent and len(steps) == len(items) and _is_one_row(steps):
+            weights = tuple(weight for step in steps for weight in self.weights(step, scope.path))
+            node = replace(node, weights=weights, matmuls=sum(map(_matmuls, steps), ()))
+        else:
+            node = replace(node, children=self.children(scope, items, inside))
+        return replace(node, kind=_kind(scope, node.children, inside))
+
+    def children(self, scope: Scope, items: list[Scope | Step], inside: bool) -> tuple[Node, ...]:
+        inside, names = inside or scope.component is not None, _Names(scope, items)
+        nodes: list[Node] = []
+        for before, item in zip([None, *items], items, strict=False):
+            nodes += _hidden(item, scope, names)
             if isinstance(item, Scope):
-                children += _hidden(item, scope, names)
-                children.append(self.module(item, inside_here))
-            elif is_leaf or not (_has_row(item) or _is_lone_norm(item, steps)):
-                weights += self.weights(item, scope.path)
+                nodes.append(self.module(item, inside))
+            elif isinstance(before, Step) and _belongs_to(item, before):
+                more = tuple(self.weights(item, nodes[-1].path))
+                nodes[-1] = replace(nodes[-1], weights=nodes[-1].weights + more)
             else:
-                children += _hidden(item, scope, names)
-                children.append(self.row(item, names.path(_name(item)), inside_here))
-        matmuls = tuple(m for step in steps for m in _matmuls(step)) if is_leaf else ()
-        return Node(
-            scope.path,
-            _kind(scope, children, inside),
-            tuple(map(_value, scope.inputs)),
-            tuple(map(_value, scope.outputs)),
-            tuple(weights),
-            matmuls,
-            tuple(children),
-            attends=scope.attends,
-        )
+                nodes.append(self.row(item, names.path(_name(item)), inside))
+        return tuple(nodes)
 
     def row(self, step: Step, path: str, inside: bool) -> Node:
-        kinds: dict[str, Kind] = {"residual": "residual", "norm": "norm", "embedding": "embedding"}
-        kind = kinds.get(step.op, "value" if inside or step.name in _CORE else "module")
+        kind = "value" if inside or step.name in _CORE else _KINDS.get(step.component, "module")
         inputs, outputs = tuple(map(_value, step.inputs)), (_value(step.output),)
-        return Node(path, kind, inputs, outputs, tuple(self.weights(step, path)), _matmuls(step))
+        weights = tuple(self.weights(step, path))
+        node = Node(path, kind, inputs, outputs, weights, _matmuls(step))
+        return replace(node, kind="residual") if step.op == "residual" else node
 
     def weights(self, step: Step, path: str) -> Iterator[Weight]:
         for learned in step.weights:
@@ -92,49 +93,49 @@ def _unwrapped(scope: Scope) -> Iterator[Scope | Step]:
         yield from _unwrapped(item) if isinstance(item, Scope) and item.is_wrapper else (item,)
 
 
-def _has_row(step: Step) -> bool:
+def _stands_alone(step: Step) -> bool:
     return bool(step.work) or step.op in (*_CORE, "residual", "embedding")
 
 
-def _is_lone_norm(step: Step, steps: list[Step]) -> bool:
-    """A norm that is a function and not a module gets a row, unless it is all that there is."""
-    return step.op == "norm" and any(map(_has_row, steps))
+def _is_one_row(steps: list[Step]) -> bool:
+    """As for a linear layer, an embedding, or a norm however it is written."""
+    rows = [step for step in steps if _stands_alone(step)]
+    return len(rows) < 2 and not any(step.op == "residual" for step in rows)
+
+
+def _belongs_to(step: Step, before: Step) -> bool:
+    """A bias goes with its product, and a gain with its norm."""
+    is_addition = not _stands_alone(step) and step.op != "norm"
+    is_same = (step.component, step.output.dims) == (before.component, before.output.dims)
+    return is_addition and is_same and step.component != "embeddings"
 
 
 def _name(step: Step) -> str:
-    if any(weight.routed for weight in step.weights):
-        return f"experts_{step.name or step.op}"
-    return step.name if step.name and step.op != "embedding" else step.op
+    name = step.op if step.op == "embedding" else step.name or step.op
+    return f"experts_{name}" if step.is_routed else name
 
 
 def _hidden(item: Scope | Step, scope: Scope, names: _Names) -> list[Node]:
     """The wide tensor inside a feed-forward, which has no module of its own to show it."""
-    steps = [item] if isinstance(item, Step) else [s for s in item.items if isinstance(s, Step)]
-    down = [s for s in steps if (s.component, s.name) == ("feed_forward", "output")]
-    is_whole = isinstance(item, Scope) and item.component
-    if not down or is_whole or scope.component != "feed_forward":
+    if scope.component != "feed_forward" or (isinstance(item, Scope) and item.component):
         return []
-    read = tuple(_value(step.inputs[0]) for step in down[0].after[:1])
-    return [Node(names.path("hidden"), "value", read, (_value(down[0].inputs[0]),))]
+    steps = [item] if isinstance(item, Step) else item.items
+    downs = (step for step in steps if isinstance(step, Step) and step.name == "down")
+    ends = [((_value(down.after[0].inputs[0]),), (_value(down.inputs[0]),)) for down in downs]
+    return [Node(names.path("hidden"), "value", *pair) for pair in ends]
 
 
-def _kind(scope: Scope, children: list[Node], inside: bool) -> Kind:
+def _kind(scope: Scope, children: Sequence[Node], inside: bool) -> Kind:
     if not scope.parent:
         return "model"
-    steps = list(scope.steps())
-    components = {
-        step.component for step in steps if step.work or step.weights or step.op == "norm"
-    }
-    if scope.component in ("attention", "feed_forward"):
+    if scope.component:
         return "attention" if scope.component == "attention" else "feed_forward"
-    if inside and not children:
-        return "value"
-    if len(components) == 1 and not children:
-        kinds: dict[object, Kind] = {"norms": "norm", "embeddings": "embedding", "output": "head"}
-        return kinds.get(components.pop(), "module")
+    components = {step.component for step in scope.steps()}
+    if not children:
+        only = components.pop() if len(components) == 1 else None
+        return "value" if inside else _KINDS.get(only, "module")
     holds_layers = any(node.kind == "layer" for child in children for node in child.walk())
-    is_layer = {"attention", "feed_forward"} <= components and not holds_layers
-    return "layer" if is_layer else "module"
+    return "layer" if {"attention", "feed_forward"} <= components and not holds_layers else "module"
 
 
 def _axis(size: int, width: Width | None) -> Formula:
@@ -155,11 +156,9 @@ def _matmuls(step: Step) -> tuple[Matmul, ...]:
     for dims in step.work:
         axes = tuple(map(Formula.of, dims))
         if dims[:-1] == step.output.dims:
-            is_last = step.inputs[0].dims[-1:] == dims[-1:]
-            axes = (
-                *_value(step.output).axes,
-                (_value(step.inputs[0]).axes if is_last else axes)[-1],
-            )
+            read = _value(step.inputs[0])
+            summed = read.axes if read.shape[-1:] == dims[-1:] else axes
+            axes = (*_value(step.output).axes, summed[-1])
         component = step.component or "other"
         found.append(Matmul(axes, dims, "", "", component, step.weighted, step.gradients))
     return tuple(found)

@@ -1,6 +1,8 @@
 """What is known of each tensor in a forward pass, and how an operation hands that on."""
 
 from collections.abc import Sequence
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 from torch import Tensor
@@ -12,6 +14,7 @@ from tracer.tracing.foreign.tape import Learned, Step, Width
 NORMS = {"layer_norm", "rms_norm", "group_norm", "batch_norm", "instance_norm"}
 _STATISTICS = {"mean", "var", "std", "var_mean", "std_mean", "norm", "linalg_vector_norm"}
 _SCALINGS = {"mul", "div", "truediv", "true_divide"}
+_SCALES = {"softmax": "probabilities", "log_softmax": "log_probabilities"}
 _REORDERS = {"transpose", "permute", "swapaxes", "swapdims", "movedim", "t", "get"}
 
 
@@ -35,6 +38,7 @@ class Flow(NamedTuple):
     after: tuple[Step, ...] = ()  # the nearest of them, since the last residual sum
     is_statistic: bool = False
     is_guess: bool = False  # a mask or buffer with no values went into it, since the last product
+    scale: str = "logits"  # or what a softmax has made of them
     pairing: Pairing | None = None
     hidden: Tensor | None = None  # once a pairing has been through softmax: its masked scores
 
@@ -54,13 +58,20 @@ def handed_on(op: str, flows: Sequence[Flow], result: Tensor) -> Flow:
     weights = tuple(dict.fromkeys(weight for flow in flows for weight in flow.weights))
     if not data:
         return Flow(None, sides, False, learns, weights, is_guess=is_guess)
-    behind = 0
-    for flow in data:
-        behind |= flow.behind
-    after = tuple(dict.fromkeys(step for flow in data for step in flow.after))
-    is_statistic = op in _STATISTICS or all(flow.is_statistic for flow in data)
     scores = next((flow for flow in data if flow.pairing), data[0])
-    return Flow(None, sides, True, learns, (), behind, after, is_statistic, is_guess, *scores[-2:])
+    is_logged = op == "log" and data[0].scale == "probabilities"
+    return Flow(
+        sides=sides,
+        is_data=True,
+        learns=learns,
+        behind=reduce(or_, (flow.behind for flow in data)),
+        after=tuple(dict.fromkeys(step for flow in data for step in flow.after)),
+        is_statistic=op in _STATISTICS or all(flow.is_statistic for flow in data),
+        is_guess=is_guess,
+        scale=_SCALES.get("log_softmax" if is_logged else op, data[0].scale),
+        pairing=scores.pairing,
+        hidden=scores.hidden,
+    )
 
 
 def normalises(op: str, flows: Sequence[Flow]) -> bool:
@@ -73,12 +84,13 @@ def is_residual(op: str, given: Sequence[Tensor], flows: Sequence[Flow]) -> bool
     """A tensor plus what was made from it, or from the stream before it in a parallel layer."""
     if op not in ("add", "iadd") or len(given) != 2 or given[0].shape != given[1].shape:
         return False
-    return all(flow.is_data and not flow.pairing for flow in flows) and any(
-        branch.after
-        and branch.behind & ~stream.behind
-        and not (stream.after and stream.behind & ~branch.behind)
-        for stream, branch in (flows, flows[::-1])
-    )
+    is_plain = all(flow.is_data and not flow.pairing for flow in flows)
+    return is_plain and (_branches_from(*flows) or _branches_from(*reversed(flows)))
+
+
+def _branches_from(stream: Flow, branch: Flow) -> bool:
+    is_stream = not stream.after or not stream.behind & ~branch.behind
+    return is_stream and bool(branch.after and branch.behind & ~stream.behind)
 
 
 def keeps_width(op: str, tensor: Tensor, result: Tensor) -> bool:

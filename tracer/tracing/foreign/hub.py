@@ -7,10 +7,13 @@ from msgspec.structs import replace
 
 from tracer import limits
 from tracer.errors import InputError, UnknownFamily, blame
-from tracer.tracing.foreign.construct import build
+from tracer.tracing.foreign.calling import Call, Role
+from tracer.tracing.foreign.construct import Built, parameters
 from tracer.tracing.foreign.failure import FAILURES, contained, describe
 from tracer.tracing.foreign.hollow import Unallocated
+from tracer.tracing.foreign.masks import Side
 from tracer.tracing.foreign.preserve import random_state_kept
+from tracer.tracing.foreign.sizes import read_sizes
 from tracer.tracing.foreign.trace import trace_built
 from tracer.tracing.plan import Planner, Request
 from tracer.tracing.trace import Trace
@@ -29,7 +32,8 @@ def trace_family(name: str, unknown: UnknownFamily, request: Request, planner: P
         )
     with blame(name):
         model = _build(family, unknown.data)
-    trace = trace_built(build(model), request, name, planner)
+    built = Built(model, type(model).__name__, read_sizes(model), {})
+    trace = trace_built(built, request, name, planner, _call(built))
     if not trace.error and not any(node.attends for node in trace.whole.tree.walk()):
         raise InputError(f"{name}: {family} has no softmax attention, so it is not a Transformer")
     label = (
@@ -37,6 +41,20 @@ def trace_family(name: str, unknown: UnknownFamily, request: Request, planner: P
         f"transformers {transformers.__version__}, traced as code."
     )
     return replace(trace, notes=(label, *trace.notes))
+
+
+def _call(built: Built) -> Call:
+    """All of transformers' text models are called alike, so there is nothing to find out."""
+    model: Any = built.module
+    roles: dict[str, Role] = {"input_ids": "source"}
+    if model.config.is_encoder_decoder and "decoder_input_ids" in parameters(model.forward):
+        roles["decoder_input_ids"] = "target"
+    vocab = model.config.get_text_config().vocab_size
+    sides: tuple[Side, ...] = ("source", "target")[: len(roles)]
+    fixed = {"use_cache": False}
+    return Call(
+        model, roles, dict.fromkeys(sides, vocab), {}, 0, pad=built.sizes.get("pad"), fixed=fixed
+    )
 
 
 def _build(family: str, data: dict[str, object]) -> Any:

@@ -134,7 +134,7 @@ class Recorder(Listener):
             return flow._replace(after=())
         if (is_norm := normalises(op, flows)) or (flow.is_data and weights):
             step = self._step("norm" if is_norm else op, data, output, weights)
-            step.after, step.weighted = flow.after, bool(flow.behind)
+            step.after, step.comes_first = flow.after, not flow.behind
         return flow
 
     def _product(self, op: str, found: Product, flows: list[Flow], result: Tensor) -> Flow:
@@ -145,6 +145,7 @@ class Recorder(Listener):
         weights = tuple(dict.fromkeys(weight for own in flows for weight in own.weights))
         step = self._step(op, data or found.factors, output, weights)
         step.work, step.weighted, step.after = found.work, len(data) < 2, flow.after
+        step.comes_first = bool(data) and not flow.behind
         step.gradients = min(sum(own.learns for own in factors), 2)
         flow = self._past(flow, self._gathered(step))
         if len(data) == len(factors) == 2:
@@ -198,7 +199,7 @@ class Recorder(Listener):
                 return
 
     def _gathered(self, step: Step) -> Step:
-        if not any(weight.routed for weight in step.weights) or len(step.inputs[0].dims) > 2:
+        if not step.is_routed or len(step.inputs[0].dims) > 2:
             return step
         key = (step.scope, *step.weights)
         if earlier := self._routed.get(key):

@@ -1,39 +1,37 @@
-"""The part that each step plays, and so the names of sizes. Only the flow of data is consulted."""
+"""The part that each step plays. Only the flow of data is consulted, never an attribute's name."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from math import prod
+from collections.abc import Iterable
 
-from tracer.tracing.foreign.tape import Attention, Step, Tape, Width
-from tracer.tracing.terms import Formula
+from tracer.tracing.foreign.tape import Attention, Step, Tape
 from tracer.tracing.tree import Attends, Component
 
+Sublayer = tuple[Component, list[Step]]
 
-def assign_roles(tape: Tape, one_stack: str) -> dict[str, int]:
-    """Label the tape, and return the model's sizes. `one_stack` names a model's only stack."""
+
+def assign_roles(tape: Tape, source_stack: str) -> None:
+    """Label the steps, and the modules that are sublayers. `source_stack` reads the source."""
     steps = list(tape.root.steps())
-    readers: dict[Step, list[Step]] = defaultdict(list)
-    for step in (step for step in steps if step.work and step.weighted):
-        for source in step.after:
-            readers[source].append(step)
-    sublayers: list[tuple[Component, list[Step]]] = []
+    for step in steps:
+        for source in step.after if step.work and step.weighted else ():
+            source.readers.append(step)
+    sublayers: list[Sublayer] = [("attention", _attention(a)) for a in tape.attentions]
     for attention in tape.attentions:
-        sublayers.append(("attention", _attention(attention, readers[attention.context])))
-        _attends(attention, "seq_len" in tape.lengths and one_stack)
+        scope = attention.scores.scope
+        scope.attends = scope.attends or _attends(attention, source_stack)
     reads_tokens = any(step.looks_up for step in steps)
-    head = _unclaimed(tape.result.after) if tape.result and reads_tokens else []
-    _claim(head, "output")
+    head = _claim(_unclaimed(tape.result.after if tape.result and reads_tokens else ()), "output")
     sublayers += [("feed_forward", found) for step in steps if (found := _feed_forward(step))]
     while head:  # and what leads up to it, such as a pooler
-        head = _claim(_unclaimed([s for step in head for s in step.after]), "output")
-    for component, members in sublayers:
-        _claim_module(component, members)
-    _claim_the_rest(steps)
-    return _name_sizes(tape, steps, readers)
+        head = _claim(_unclaimed(source for step in head for source in step.after), "output")
+    for sublayer in sublayers:
+        _claim_module(*sublayer)
+    for step in steps:
+        if step.op != "residual":
+            step.component = step.component or _by_company(step, bool(sublayers))
 
 
-def _unclaimed(steps: Sequence[Step]) -> list[Step]:
-    return [step for step in steps if step.weighted and step.component is None]
+def _unclaimed(steps: Iterable[Step]) -> list[Step]:
+    return [step for step in dict.fromkeys(steps) if step.weighted and step.component is None]
 
 
 def _claim(steps: list[Step], component: Component, name: str = "") -> list[Step]:
@@ -42,42 +40,34 @@ def _claim(steps: list[Step], component: Component, name: str = "") -> list[Step
     return steps
 
 
-def _attention(attention: Attention, readers: list[Step]) -> list[Step]:
+def _attention(attention: Attention) -> list[Step]:
     """The scores, with the projections into them and out of them."""
     operands = (attention.q, attention.k, attention.v)
-    projections = _unclaimed([step for operand in operands for step in operand.after])
+    projections = _unclaimed(step for operand in operands for step in operand.after)
     for step in projections:
         letters = "".join(operand.name for operand in operands if step in operand.after)
         _claim([step], "attention", f"{letters}_proj")
-    width = projections[0].inputs[0].dims[-1] if projections else None
-    # Where there is no output projection, what reads the context is of another width.
-    back = [step for step in readers if step.output.dims[-1] == width]
+    # Where there is no output projection, what reads the context makes another width.
+    widths = {_widths(step)[0] for first in projections for step in (first, *first.after)}
+    back = [step for step in attention.context.readers if _widths(step)[1] in widths]
     return [attention.scores, *projections, *_claim(back, "attention", "output")]
 
 
-def _attends(attention: Attention, one_stack: str | bool) -> None:
-    stacks = {"source": str(one_stack or "encoder"), "target": "decoder"}
-    queries, keys = (stacks[side] for side in attention.sides)
-    causal, windowed = attention.mask if queries == keys or not any(attention.mask) else (None, 0)
-    scope = attention.scores.scope
-    scope.attends = scope.attends or Attends(queries, keys, causal, bool(windowed))
+def _attends(attention: Attention, source_stack: str) -> Attends:
+    queries, keys = (source_stack if side == "source" else "decoder" for side in attention.sides)
+    if queries != keys and any(attention.mask):  # a triangle, but not over the same positions
+        return Attends(queries, keys, causal=None)
+    return Attends(queries, keys, *attention.mask)
 
 
 def _feed_forward(down: Step) -> list[Step]:
     """A projection that brings what others made back to the width that they read."""
     if not (down.work and _unclaimed([down])):
         return []
-    width = _widths(down)[1]
-    made = (s for s in down.after if s.weighted and s.component in (None, "feed_forward"))
-    ups = [
-        step
-        for step in made
-        if _widths(step) == (width, _widths(down)[0])
-        or (_widths(step) == (width, 2 * _widths(down)[0]))
-    ]
-    if not ups or any(step.name == "output" for step in ups):
-        return []
-    return [*_claim(ups, "feed_forward", "up"), *_claim([down], "feed_forward", "output")]
+    hidden, width = _widths(down)
+    fitting = ((width, hidden), (width, 2 * hidden))  # a gate may share the matrix
+    ups = [step for step in _unclaimed(down.after) if _widths(step) in fitting]
+    return ups and [*_claim(ups, "feed_forward", "up"), *_claim([down], "feed_forward", "down")]
 
 
 def _widths(step: Step) -> tuple[int, int]:
@@ -92,104 +82,32 @@ def _claim_module(component: Component, members: list[Step]) -> None:
     holder = next(scope for scope in lineages[0] if all(scope in other for other in lineages))
     inner = lineages[0][: lineages[0].index(holder)] if component == "attention" else []
     for scope in (*inner, holder):
-        steps = list(scope.steps())
-        others = {step.component for step in steps} - {component, None}
-        if others or any(step.looks_up for step in steps):
+        if any(s.looks_up or s.component not in (component, None) for s in scope.steps()):
             return
         scope.component = component
 
 
-def _claim_the_rest(steps: list[Step]) -> None:
-    previous: Step | None = None
-    for step in steps:
-        around = next((s.component for s in step.scope.lineage() if s.component), None)
-        is_vector = bool(step.weights) and all(len(w.dims) - w.routed == 1 for w in step.weights)
-        follows_norm = previous and previous.component == "norms" and previous.scope is step.scope
-        if step.component or step.op == "residual":
-            pass
-        elif step.op == "norm" or (is_vector and follows_norm and not step.work):
-            step.component = "norms"
-        elif around:
-            step.component = around
-        elif step.op == "embedding" or (step.weights and not step.weighted):
-            step.component = "embeddings"  # no product comes before it
-        elif is_vector and len(step.after) == 1:  # a bias
-            step.component = step.after[0].component
-        previous = step
+def _by_company(step: Step, has_layers: bool) -> Component | None:
+    """For what is no projection of a sublayer: norms, tables, biases, routers."""
+    is_vector = not step.work and all(len(w.dims) - w.routed == 1 for w in step.weights)
+    if step.op == "norm" or (is_vector and _is_beside_a_norm(step)):
+        return "norms"
+    if around := next((s.component for s in step.scope.lineage() if s.component), None):
+        return around
+    if step.op == "embedding" or (step.weights and step.comes_first and has_layers):
+        return "embeddings"
+    return step.after[0].component if is_vector and len(step.after) == 1 else None
 
 
-def _name_sizes(tape: Tape, steps: list[Step], readers: dict[Step, list[Step]]) -> dict[str, int]:
-    """A name is given only if everything that plays its part has the same size."""
-    widths = [*_stream(tape, steps), *_hidden(steps)]
-    found: dict[str, set[int]] = defaultdict(set)
-    for name, size in (*_vocabularies(steps), *((name, w.size) for name, w in widths)):
-        found[name].add(size)
-    for attention in tape.attentions:
-        for name, size in _head_sizes(attention, tape.lengths):
-            found[name].add(size)
-    sizes = {name: min(own) for name, own in found.items() if len(own) == 1} | tape.routing
-    named = [(Formula.of(name), width) for name, width in widths if name in sizes]
-    for attention in tape.attentions:
-        named += _projected(attention, readers[attention.context], sizes)
-    vocab = "vocab" if "vocab" in sizes else "tgt_vocab"
-    heads = (step.output.width for step in steps if step.component == "output" and step.work)
-    last = [width for width in heads if width][-1:]
-    for formula, width in (*named, *((Formula.of(vocab), width) for width in last)):
-        if formula.names <= sizes.keys() and formula(sizes) == width.size:
-            width.root.name = width.root.name or formula
-    return sizes
-
-
-def _vocabularies(steps: list[Step]) -> Iterator[tuple[str, int]]:
-    """The first table that each side's tokens look up."""
-    lookups = [step for step in reversed(steps) if step.looks_up and len(step.weights) == 1]
-    tables = {step.looks_up: step for step in lookups}
-    is_one = len({step.weights[0].dims[0] for step in tables.values()}) == 1
-    for side, step in sorted(tables.items()):
-        step.name = "vocab" if is_one else "src_vocab" if side == "source" else "tgt_vocab"
-        yield step.name, step.weights[0].dims[0]
-
-
-def _stream(tape: Tape, steps: list[Step]) -> Iterator[tuple[str, Width]]:
-    """d_model is the width that sublayers read, and are added to."""
-    sums = (step.output for step in steps if step.op == "residual")
-    firsts = (s for s in steps if s.name in ("q_proj", "qkv_proj", "up") and "conv" not in s.op)
-    for seen in list(sums) or [step.inputs[0] for step in firsts]:
-        if seen.width:
-            yield "d_model", seen.width
-
-
-def _hidden(steps: list[Step]) -> Iterator[tuple[str, Width]]:
-    for step in steps:
-        is_down = (step.component, step.name) == ("feed_forward", "output")
-        if is_down and "conv" not in step.op and (width := step.inputs[0].width):
-            yield "d_expert" if any(w.routed for w in step.weights) else "d_ff", width
-
-
-def _head_sizes(attention: Attention, lengths: dict[str, int]) -> Iterator[tuple[str, int]]:
-    q, k, v = (step.output for step in (attention.q, attention.k, attention.v))
-    if not (q.hints and k.hints and v.hints):
-        return
-    axes = {"source": "seq_len" if "seq_len" in lengths else "src_len", "target": "tgt_len"}
-    for name, seen, side in zip(("heads", "kv_heads"), (q, k), attention.sides, strict=True):
-        heads, rest = divmod(prod(seen.dims[:-1]), lengths["batch"] * lengths[axes[side]])
-        if not rest and (heads > 1 or len(seen.dims) > 3):
-            yield name, heads
-    yield from (("d_k", q.dims[-1]), ("d_v", v.dims[-1]))
-
-
-def _projected(
-    attention: Attention, readers: list[Step], sizes: dict[str, int]
-) -> Iterator[tuple[Formula, Width]]:
-    """The widths that are split into heads, and that they are merged into."""
-    heads = Formula.of("heads" if "heads" in sizes else 1)
-    shared = Formula.of("kv_heads") if sizes.get("kv_heads") != sizes.get("heads") else heads
-    parts = {"q": heads * Formula.of("d_k"), "k": shared * Formula.of("d_k")}
-    parts["v"] = shared * Formula.of("d_v")
-    for step in (*attention.q.after, *attention.k.after, *attention.v.after):
-        if step.name.endswith("_proj") and step.output.width:
-            letters = step.name.removesuffix("_proj")
-            yield sum((parts[letter] for letter in letters), Formula()), step.output.width
-    for step in readers:
-        if step.inputs[0].width:
-            yield heads * Formula.of("d_v"), step.inputs[0].width
+def _is_beside_a_norm(step: Step) -> bool:
+    """Whether no product or sum stands between this step and a norm in the same module."""
+    items = step.scope.items
+    at = items.index(step)
+    is_all = all(isinstance(item, Step) and not item.work for item in items)
+    for side in (reversed(items[:at]), items[at:] if is_all else ()):
+        for item in side:
+            if not isinstance(item, Step) or item.work or item.op in ("residual", "embedding"):
+                break
+            if item.op == "norm":
+                return True
+    return False

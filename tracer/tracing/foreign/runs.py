@@ -23,6 +23,10 @@ def is_hollow(module: torch.nn.Module) -> bool:
     return any(tensor.is_meta for tensor in tensors(module).values())
 
 
+def count_weights(module: torch.nn.Module) -> int:
+    return sum(weight.numel() for weight in tensors(module).values())
+
+
 def record(call: Call, lengths: Mapping[str, int], training: bool) -> Tape:
     """`lengths` has the batch, and then a length for each input."""
     batch, *sides = lengths.values()
@@ -31,7 +35,7 @@ def record(call: Call, lengths: Mapping[str, int], training: bool) -> Tape:
             f"{tokens:,} positions in one pass is over the limit of {MOST_TOKENS:,} for a model "
             "that is traced by running it; ask for a smaller batch, length or number of steps"
         )
-    work = tokens * sum(weight.numel() for weight in call.module.parameters())
+    work = tokens * count_weights(call.module)
     vast = tokens > _MANY_TOKENS or (tokens > _FEW_TOKENS and work > _QUICK_WORK)
     hollow = Hollow(vast) if vast or is_hollow(call.module) else nullcontext()
     tape = Tape(dict(lengths))
@@ -41,9 +45,7 @@ def record(call: Call, lengths: Mapping[str, int], training: bool) -> Tape:
         torch.default_generator.manual_seed(0)
         _listen(call, call.sample(batch, *sides), tape)
     if tape.error and vast:
-        tape.error += (
-            "\nAt these sizes large tensors have no values; if it needs them, ask for less."
-        )
+        tape.error += "\nAt these sizes, large tensors were given shapes but no values."
     return tape
 
 
@@ -66,8 +68,8 @@ def _listen(call: Call, inputs: Inputs, tape: Tape) -> None:
 def _result(recorder: Recorder, returned: list[Tensor]) -> Step | None:
     if not returned:
         return None
-    after = recorder.flow(returned[0]).after
-    return Step("return", recorder.tape.root, (), recorder.see(returned[0]), after=after)
+    flow, seen = recorder.flow(returned[0]), recorder.see(returned[0])
+    return Step("return", recorder.tape.root, (), seen, after=flow.after, name=flow.scale)
 
 
 def _report(error: BaseException, recorder: Recorder) -> str:

@@ -61,9 +61,15 @@ class Step:
     weighted: bool = False  # one of the product's factors is not data
     gradients: int = 0
     after: tuple["Step", ...] = ()  # the products that its data comes straight from
+    readers: list["Step"] = field(default_factory=list)  # the projections that come straight after
+    comes_first: bool = False  # no product lies between the input and it
     looks_up: str = ""  # the side whose tokens it embeds
     name: str = ""  # of its row, if it has a part to play
     component: Component | None = None
+
+    @property
+    def is_routed(self) -> bool:
+        return any(weight.routed for weight in self.weights)
 
 
 @dataclass(eq=False, repr=False)
