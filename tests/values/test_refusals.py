@@ -56,7 +56,7 @@ def test_the_memory_needed_is_held_against_what_is_free(checkpoint, monkeypatch)
         ("--prompt w4 --mode infer --target w5", "chooses its own words"),
         ("--prompt w4 --mode infer --batch 2", "--batch doesn't apply"),
         ("--prompt w4 --mode infer --seq-len 1", "--seq-len doesn't apply"),
-        ("--prompt w4 --mode infer --set d_ff=8", "--set doesn't apply"),
+        ("--prompt w4 --mode infer --set d_ff=8", "--set and --arg don't apply"),
         ("--prompt w4 --mode infer --layer 3", "from 0 to 2"),
         ("--prompt w4 --mode infer --head 4", "from 0 to 3"),
         ("--prompt w4 --mode infer --head -1", "0 or more"),

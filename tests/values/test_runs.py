@@ -3,6 +3,7 @@
 import pytest
 import torch
 from rich.cells import cell_len
+from safetensors.torch import load_file, save_file
 
 import tracer
 from tests.command import tracer as command
@@ -92,6 +93,18 @@ def test_a_classifier_names_its_classes(checkpoint):
     assert {c.text: c.probability for c in prediction.likeliest} == pytest.approx(
         expected, abs=1e-5
     )
+
+
+def test_an_old_bert_checkpoint_with_both_of_its_heads(checkpoint):
+    folder, theirs = checkpoint(model_type="bert", architectures=["BertForPreTraining"])
+    config, weights = folder / "config.json", folder / "model.safetensors"
+    config.write_text(config.read_text().replace("ForPreTraining", "ForMaskedLM"))
+    tensors = load_file(weights)
+    save_file(
+        {n.replace("Norm.weight", "Norm.gamma"): tensors[n].clone() for n in tensors}, weights
+    )
+    best = [position.likeliest[0].id for position in infer(folder).predictions]
+    assert best == theirs(IDS).prediction_logits[0].argmax(-1).tolist()
 
 
 def test_one_layer_and_head(checkpoint):

@@ -67,7 +67,7 @@ def run_trace(
     if request.weights:
         from tracer.tracing.weights.build import trace_with_weights
 
-        return trace_with_weights(model, request, overrides, cache)
+        return trace_with_weights(model, request, overrides or args, cache)
     found = resolve(model, overrides, args)
     return (
         trace_model(found, request, cache)

@@ -57,7 +57,7 @@ def values_table(trace: Trace, values: Values) -> Table:
     """The predictions, for a document."""
     header, rows = _grid(values)
     for row, prediction in zip(rows, values.predictions, strict=True):
-        row.append(", ".join(f"{c.text} {percent(c.probability)}" for c in prediction.likeliest))
+        row.append(" ".join(f"{c.text} ({percent(c.probability)})" for c in prediction.likeliest))
     notes = [text for text, _ in _outcome(trace, values)]
     return Table([*header, "likeliest"], rows, len(header) + 1, _title(values), notes)
 

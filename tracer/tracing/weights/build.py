@@ -27,7 +27,7 @@ def trace_with_weights(
     if not isinstance(model, str | os.PathLike) or ".py:" in os.fspath(model):
         raise InputError("--weights needs hf:org/name or a checkpoint's folder; see tracer.save")
     if overrides:
-        raise InputError("--set doesn't apply with --weights: they fit only their own config")
+        raise InputError("--set and --arg don't apply with --weights, which fit only their config")
     loaded = load_model(model)
     config, parameters = loaded.config, trace_model(loaded, Request(), cache).whole.tree.params
     with blame(loaded.name), needs_extra("weights", "--weights"):

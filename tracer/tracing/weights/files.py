@@ -39,7 +39,10 @@ class Repository:
         except RemoteEntryNotFoundError:
             return None
         except Exception as error:  # the client raises its own, its HTTP library's and the disk's
-            reason = str(error.__cause__ or error).strip().partition("\n")[0][:200]
+            cause = error.__cause__ or error
+            if getattr(getattr(cause, "response", None), "status_code", None) == 404:
+                return None  # from a mirror, which doesn't say what is missing as the hub does
+            reason = str(cause).strip().partition("\n")[0][:200]
             raise InputError(f"{name} can't be downloaded: {reason}") from None
 
 

@@ -18,7 +18,10 @@ from tracer.tracing.weights.layout import (
 
 Table = dict[str, Source]
 
-_OUT = "lm_head|score|classifier|qa_outputs"
+CLASSIFIER = "score|classifier|qa_outputs|classifier.out_proj|classification_head.out_proj"
+CLASSIFIER += "|cls.seq_relationship"
+"""Every family's output over classes. A layout's head.w_out is its output over words."""
+
 _QKVO = "q_proj k_proj v_proj o_proj"
 _QKV_OUT = "q_proj k_proj v_proj out_proj"
 _NORMS: Table = {"norm1": "input_layernorm", "norm2": "post_attention_layernorm"}
@@ -47,7 +50,7 @@ def _llama(
 ) -> Layout:
     return Layout("model|transformer", {
         "decoder.embedding.tokens": "embed_tokens", "decoder.final_norm": final_norm,
-        "head.w_out": _OUT,
+        "head.w_out": "lm_head",
         **layers("decoder", "layers", self_attention=attention, feed_forward=feed_forward,
                  own=norms),
     })
@@ -57,7 +60,7 @@ def _gpt(attention: Table, feed_forward: Table, norms: Table = _LN) -> Layout:
     return Layout("transformer", {
         "decoder.embedding.tokens": "wte|word_embeddings", "decoder.embedding.positions": "wpe",
         "decoder.embedding.norm": "word_embeddings_layernorm", "decoder.final_norm": "ln_f",
-        "head.w_out": _OUT,
+        "head.w_out": "lm_head",
         **layers("decoder", "h", self_attention=attention, feed_forward=feed_forward, own=norms),
     })
 
@@ -101,7 +104,7 @@ _BLOOM = _gpt(
 )
 _GPT_NEOX = Layout("gpt_neox", {
     "decoder.embedding.tokens": "embed_in", "decoder.final_norm": "final_layer_norm",
-    "head.w_out": f"embed_out|{_OUT}",
+    "head.w_out": "embed_out|lm_head",
     **layers(
         "decoder", "layers", feed_forward=_FOUR_H, own=_NORMS,
         self_attention=fused("attention.query_key_value", by_group) | {"w_o": "attention.dense"},
@@ -111,7 +114,7 @@ _OPT = Layout("model", {
     "decoder.embedding.tokens": "decoder.embed_tokens",
     "decoder.embedding.positions": "decoder.embed_positions",
     "decoder.embedding.widen": "decoder.project_in", "head.w_narrow": "decoder.project_out",
-    "decoder.final_norm": "decoder.final_layer_norm", "head.w_out": _OUT,
+    "decoder.final_norm": "decoder.final_layer_norm", "head.w_out": "lm_head",
     **layers(
         "decoder", "decoder.layers", self_attention=projections("self_attn", _QKV_OUT),
         feed_forward=_FC, own={"norm1": "self_attn_layer_norm", "norm2": "final_layer_norm"},
@@ -140,16 +143,16 @@ def _bert_stack(stack: str) -> Table:
 _BERT = Layout("bert", _bert_stack("encoder") | _bert_stack("decoder") | {
     "head.w_pool": "pooler.dense", "head.w_transform": "cls.predictions.transform.dense",
     "head.norm": "cls.predictions.transform.LayerNorm",
-    "head.w_out": f"{_OUT}|cls.predictions.decoder|cls.predictions|cls.seq_relationship",
+    "head.w_out": "cls.predictions.decoder|cls.predictions",
 })
 _ROBERTA = Layout("roberta", _bert_stack("encoder") | _bert_stack("decoder") | {
     "head.w_pool": "classifier.dense|pooler.dense", "head.w_transform": "lm_head.dense",
-    "head.norm": "lm_head.layer_norm", "head.w_out": f"lm_head.decoder|classifier.out_proj|{_OUT}",
+    "head.norm": "lm_head.layer_norm", "head.w_out": "lm_head.decoder|lm_head",
 })
 _DISTILBERT = Layout("distilbert", {
     **_bert_embedding("encoder"),
     "head.w_pool": "pre_classifier", "head.w_transform": "vocab_transform",
-    "head.norm": "vocab_layer_norm", "head.w_out": f"vocab_projector|{_OUT}",
+    "head.norm": "vocab_layer_norm", "head.w_out": "vocab_projector",
     **layers(
         "encoder", "transformer.layer",
         self_attention=projections("attention", "q_lin k_lin v_lin out_lin"),
@@ -192,10 +195,7 @@ def _bart_stack(stack: str, *norms: str) -> Table:
     }
 
 
-_TWO_STACK_HEAD: Table = {
-    "head.w_pool": "classification_head.dense",
-    "head.w_out": f"classification_head.out_proj|{_OUT}",
-}
+_TWO_STACK_HEAD: Table = {"head.w_pool": "classification_head.dense", "head.w_out": "lm_head"}
 _T5 = Layout("transformer", _t5_stack("encoder", 1) | _t5_stack("decoder", 2) | _TWO_STACK_HEAD)
 _BART = Layout(
     "model",

@@ -17,6 +17,7 @@ from tracer.config.schema import Config
 from tracer.errors import InputError
 from tracer.model.transformer import Transformer
 from tracer.tracing.weights.layout import Cut, Layout
+from tracer.tracing.weights.layouts import CLASSIFIER
 
 T = TypeVar("T")
 _OLD_ENDINGS = {".gamma": ".weight", ".beta": ".bias"}  # the first BERT checkpoints' norms
@@ -114,6 +115,8 @@ def _find(name: str, tensors: Tensors, layout: Layout | None, config: Config) ->
         return tensors.get(name)
     module, ending = re.findall(r"^(.*?)(\.weight|\.bias|)$", name)[0]
     source = layout.modules.get(re.sub(r"\.\d+\.", ".{}.", module), "")
+    if module == "head.w_out" and config.labels:
+        source = CLASSIFIER
     cut: Cut = (lambda tensor, _: tensor) if isinstance(source, str) else source[1]
     for option in (source if isinstance(source, str) else source[0]).split("|"):
         tensor = tensors.get(option.format(*re.findall(r"\.(\d+)\.", module)) + ending)

@@ -52,7 +52,9 @@ def read_texts(config: Config, checkpoint: Checkpoint, request: Request) -> Text
         labels += [] if labels[-1] in checkpoint.ends else checkpoint.ends[:1]
     elif request.mode == "train" and config.generates:
         if len(first) < 2:
-            raise InputError("--prompt needs two tokens or more: each is the label of the last")
+            raise InputError(
+                "--prompt needs two tokens or more: in training, the next one is the label"
+            )
         first, labels = first[:-1], first[1:]
     sized = replace(request, source=None, target=None, prompt=None, batch=1)
     sized = replace(sized, **{"src_len" if two_stacks else "seq_len": len(first)})
