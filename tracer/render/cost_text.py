@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from tracer.accounting.cost import Cost, Figure
 from tracer.render import numbers, screen, tables
 from tracer.render.tables import Table
-from tracer.render.working import working_lines
+from tracer.render.working import working_lines, working_rows
 
 
 class Entry(NamedTuple):
@@ -16,6 +16,7 @@ class Entry(NamedTuple):
 
 
 FLOPS = "FLOPs are those of matrix products: 2 per multiply-add, with full score matrices and logits at every position."  # noqa: E501
+_UNITS = {"flops": "FLOPs", "bytes": "bytes", "batch": "sequences"}
 SECTIONS = {
     "FLOPs": (
         Entry("forward_flops", "forward pass"),
@@ -104,9 +105,15 @@ def cost_lines(costs: Sequence[Cost], explain: bool, width: int) -> Iterator[scr
 
 def _working_table(cost: Cost) -> Table:
     found = [pair for section in SECTIONS for pair in _working(cost, section)]
-    rows = [[e.label, *[*f.working, ""][:2], f"{f.value:,} {f.unit}"] for e, f in found]
+    rows = [
+        row
+        for entry, figure in found
+        for row in working_rows(
+            entry.label, f"{figure.value:,} {_UNITS[figure.unit]}", figure.working
+        )
+    ]
     notes = [f"{e.label.strip()}: {e.convention}" for e, _ in found if e.convention]
-    return Table(["figure", "formula", "with the numbers", "value"], rows, 3, cost.name, notes)
+    return Table(["figure", "formula", "value"], rows, 2, cost.name, notes)
 
 
 def _working(cost: Cost, section: str) -> Iterator[tuple[Entry, Figure]]:

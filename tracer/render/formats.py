@@ -9,9 +9,10 @@ from tracer.accounting.cost import Cost
 from tracer.accounting.parameters import Params
 from tracer.errors import InputError
 from tracer.render import cost_text, params_text
+from tracer.render.latex import latex
 from tracer.render.rows import View
 from tracer.render.screen import Screen
-from tracer.render.tables import WRITERS, Table
+from tracer.render.tables import Table, csv, markdown
 from tracer.render.trace_data import trace_json, trace_tables
 from tracer.render.trace_text import trace_lines
 from tracer.tracing.trace import Trace
@@ -19,6 +20,7 @@ from tracer.tracing.trace import Trace
 Rendered = Screen | str
 TRACE_FORMATS = ("text", "json", "markdown", "latex", "svg", "html")
 TABLE_FORMATS = ("text", "json", "markdown", "latex", "csv")
+WRITERS = {"markdown": markdown, "latex": latex, "csv": csv}
 
 
 def to_json(data: object) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 from tracer.accounting.parameters import COMPONENTS, Line, Params
 from tracer.render import screen, tables
 from tracer.render.tables import Table
-from tracer.render.working import working_lines
+from tracer.render.working import working_lines, working_rows
 from tracer.tracing.terms import Formula, plainly
 
 
@@ -59,10 +59,11 @@ def _components(models: Sequence[Params]) -> list[str]:
 
 def _working_table(model: Params) -> Table:
     rows = [
-        ["  " * depth + label, *[*steps, "", ""][:2], value]
+        row
         for depth, label, value, steps in _working(model)
+        for row in working_rows("  " * depth + label, value, steps)
     ]
-    return Table(["part", "formula", "with the numbers", "parameters"], rows, 3, model.name)
+    return Table(["part", "formula", "parameters"], rows, 2, model.name)
 
 
 def _working(model: Params) -> Iterator[tuple[int, str, str, list[str]]]:

@@ -1,4 +1,4 @@
-"""One table, written for a terminal, Markdown, LaTeX or a spreadsheet."""
+"""One table, written for a terminal, Markdown or a spreadsheet."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -23,7 +23,7 @@ def terminal(table: Table, width: int) -> Iterator[Line]:
     full = [row for row in grid if len(row) == len(table.header)]
     widths = [max(map(width_of, column)) for column in zip(*full, strict=True)]
     yield from wrap(table.title, width, "bold")
-    for index, columns in enumerate(_pages(widths, width)):
+    for index, columns in enumerate(column_groups(widths, width)):
         yield from [[]] * bool(index or table.title)
         for number, row in enumerate(grid):
             if len(row) < len(table.header):
@@ -37,7 +37,7 @@ def terminal(table: Table, width: int) -> Iterator[Line]:
         yield from wrap(note, width, "dim", rest="  ")
 
 
-def _pages(widths: list[int], width: int) -> list[list[int]]:
+def column_groups(widths: list[int], width: int) -> list[list[int]]:
     pages = [[0]]
     for column in range(1, len(widths)):
         if len(pages[-1]) > 1 and sum(widths[c] + 2 for c in pages[-1]) + widths[column] > width:
@@ -48,7 +48,7 @@ def _pages(widths: list[int], width: int) -> list[list[int]]:
 
 def markdown(table: Table) -> str:
     def row(cells: Sequence[str]) -> str:
-        texts = ["&emsp;" * _indent(cell) + markdown_text(cell.strip()) for cell in cells]
+        texts = ["&emsp;" * indent_of(cell) + markdown_text(cell.strip()) for cell in cells]
         if len(cells) < len(table.header):
             texts = [f"**{texts[0]}**", *[""] * (len(table.header) - 1)]
         return f"| {' | '.join(texts)} |"
@@ -61,58 +61,10 @@ def markdown(table: Table) -> str:
 
 def markdown_text(text: str) -> str:
     """Escape what could start markup. An underscore inside a word can't."""
-    markup = r"[\\`*\[\]<>|&~$#!@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+=]|(?<=^\d)[.)]"
-    return re.sub(markup, r"\\\g<0>", safe(text))
-
-
-def latex(table: Table) -> str:
-    """Plain `tabular`s, which need no package. A long table is split, so that pages can break."""
-    count = len(table.header)
-
-    def row(cells: Sequence[str]) -> str:
-        texts = [r"\quad " * _indent(cell) + latex_text(cell.strip()) for cell in cells]
-        if len(cells) < count:
-            texts = [rf"\multicolumn{{{count}}}{{@{{}}l}}{{\textbf{{{texts[0]}}}}}"]
-        return " & ".join(texts) + r" \\"
-
-    align = "l" * table.text_columns + "r" * (count - table.text_columns)
-    parts = [rf"\noindent\textbf{{{latex_text(table.title)}}}"] * bool(table.title)
-    for start in range(0, len(table.rows), 45):
-        lines = [row(table.header), r"\hline", *map(row, table.rows[start : start + 45]), r"\hline"]
-        opening = (
-            rf"\noindent{{\footnotesize\begin{{tabular}}{{@{{}}{_wrapping(table, align)}@{{}}}}"
-        )
-        parts.append("\n".join([opening, r"\hline", *lines, r"\end{tabular}}"]))
-    parts += [rf"\noindent {latex_text(note)}" for note in table.notes]
-    return "\n\n\\smallskip\n".join(parts) + "\n"
-
-
-def _wrapping(table: Table, align: str) -> str:
-    """A column of long text, such as formulas, wraps instead of running off the page."""
-    full = (row for row in table.rows if len(row) == len(align))
-    longest = [max(map(len, column)) for column in zip(table.header, *full, strict=True)]
-    return "".join(
-        r"p{0.3\linewidth}" if n > 36 else a for a, n in zip(align, longest, strict=True)
-    )
-
-
-_LATEX = {
-    **{c: "\\" + c for c in "&%$#_{}"},
-    **{c: "{" + c + "}" for c in "[]*`"},  # after \\, these would start an option
-    "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}",
-    "<": "$<$", ">": "$>$", "|": "$|$", "×": r"$\times$", "·": r"$\cdot$", "²": "$^2$",
-    "ᵀ": r"$^\top$", "√": r"$\surd$", "→": r"$\to$", "–": r"\textendash{}", "−": "$-$", "…": r"\dots{}",
-}  # fmt: skip
-
-
-def latex_text(text: str) -> str:
-    """A letter that pdflatex has no glyph for is given by its code point, so that it compiles."""
-
-    def escape(c: str) -> str:
-        known = c.isascii() or ("À" <= c <= "ÿ" and c not in "ÐðÞþ") or c in "Œœ"
-        return _LATEX.get(c) or (c if known else f"U+{ord(c):04X}")
-
-    return "".join(map(escape, safe(text))).replace("--", "-{}-")
+    markup = r"[\\`*\[\]<>|&~$#!@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+]"
+    escaped = re.sub(markup, r"\\\g<0>", safe(text).strip())
+    escaped = re.sub(r"^(\d+)([.)] )", r"\1\\\2", escaped)  # or it would start a list
+    return re.sub("  +", lambda gap: "&numsp;" * len(gap[0]), escaped)  # keeps digits in line
 
 
 def csv(table: Table) -> str:
@@ -131,8 +83,5 @@ def csv(table: Table) -> str:
     return out.getvalue()
 
 
-WRITERS = {"markdown": markdown, "latex": latex, "csv": csv}
-
-
-def _indent(cell: str) -> int:
+def indent_of(cell: str) -> int:
     return (len(cell) - len(cell.lstrip(" "))) // 2

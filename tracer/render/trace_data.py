@@ -97,11 +97,13 @@ def trace_tables(trace: Trace, view: View) -> list[Table]:
     for run, nodes in view.select(trace, trace.shown):
         if run.step and not view.only:
             found.append(steps_table(trace)._replace(title="Steps"))
-        flat = flatten(trace_rows(trace, nodes, view))
+        flat = list(flatten(trace_rows(trace, nodes, view)))
         cells = [_cells(row, depth, run) for depth, row in flat]
-        found.append(Table(header, cells, 4, pass_title(trace, run)))
+        remarks = dict.fromkeys(f"{row.label}: {row.note}." for _, row in flat if row.note)
+        found.append(Table(header, cells, 4, pass_title(trace, run), list(remarks)))
     notes = [*trace.notes, *([run_counts(trace)] if trace.steps else []), trace.error]
-    found[0] = found[0]._replace(title=f"{title(trace)} ({sizes}). {found[0].title}".strip())
+    heading = ". ".join(filter(None, (title(trace), found[0].title)))
+    found[0] = found[0]._replace(title=heading, notes=[f"Sizes: {sizes}.", *found[0].notes])
     found[-1] = found[-1]._replace(notes=[*found[-1].notes, *filter(None, notes)])
     return [*found, values_table(trace, trace.values)] if trace.values else found
 

@@ -29,7 +29,7 @@ def trace_lines(trace: Trace, view: View, width: int) -> Iterator[Line]:
     selected = view.select(trace, trace.shown)
     whole = not view.only and not trace.error
     yield from wrap(title(trace), width, "bold")
-    yield from flow(size_items(trace), width, gap="  ")
+    yield from flow(_summary(trace), width, gap="  ")
     for run, nodes in selected:
         if run.step and whole:
             yield from _steps(trace, width)
@@ -89,6 +89,10 @@ def size_items(trace: Trace) -> Iterator[Line]:
     for name, size in shown_sizes(trace).items():
         colour = axis_colour(name)
         yield [Span(f"{name} ", f"dim {colour}".strip()), Span(f"{size:,}", colour)]
+
+
+def _summary(trace: Trace) -> Iterator[Line]:
+    yield from size_items(trace)
     if trace.mode == "infer":  # in training, the gradients give the same figure
         dtype = trace.request.dtype
         weights = byte_size(trace.whole.tree.params * BYTES[dtype])

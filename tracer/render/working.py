@@ -1,4 +1,4 @@
-"""A figure's working on the terminal: its formula, then the same with the numbers in."""
+"""A figure's working: its formula, then the same with the numbers in."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -18,3 +18,9 @@ def working_lines(
         fits = all(len(indent) + 6 + len(term) <= width for term in terms)
         items = [line(item, "dim") for item in (terms if fits else text.split())]
         yield from flow([line(indent + "  =", "dim"), *items], width, indent=indent + "    ")
+
+
+def working_rows(label: str, value: str, steps: Sequence[str]) -> list[list[str]]:
+    """Each step on a row of its own, which leaves a long formula the width of the page."""
+    first, *rest = steps or [""]
+    return [[label, first, value], *(["", f"= {step}", ""] for step in rest)]

@@ -9,12 +9,12 @@ from tracer.render.diagram.parts import (
     Box,
     Column,
     Residual,
-    Shape,
     Stage,
     first_shape,
     frame,
+    inside,
 )
-from tracer.render.rows import LANDMARKS, View
+from tracer.render.rows import View
 from tracer.render.words import decoder_words
 from tracer.tracing.trace import Trace
 from tracer.tracing.tree import Node, Pass
@@ -58,7 +58,7 @@ def _column(trace: Trace, reader: "_Reader", stack: Node) -> Column:
     reads, words = _input(trace, reader, stack)
     stages = tuple(reader.stack(stack))
     loops = bool(reader.run.step)
-    return Column(stack.path, stack.path.title(), stack.params, reads, words, given, stages, loops)
+    return Column(stack.path.title(), stack.params, reads, words, given, stages, loops)
 
 
 def _input(trace: Trace, reader: "_Reader", stack: Node) -> tuple[str, str]:
@@ -171,14 +171,5 @@ class _Reader(NamedTuple):
         if lender and ".layers." not in lender:  # a frame says so for its whole layer
             notes += (f"tied to the {lender.partition('.')[0]}'s embedding",)
         output = first_shape(node.outputs, self.run.sizes)
-        inside = tuple(self.inside(node))
-        return Box(node.path, title, fill or node.kind, node.params, output, notes, inside)
-
-    def inside(self, part: Node) -> Iterator[tuple[str, Shape]]:
-        for node in part.walk() if self.detail else part.children:
-            prefix = node.path[len(part.path) + 1 :].removesuffix(node.name)
-            for weight in node.weights if self.detail else ():
-                yield prefix + weight.name, Shape(weight, self.run.sizes)
-            wanted = self.detail or node.name in LANDMARKS or node.kind == "cache"
-            if wanted and node is not part and not node.children:
-                yield prefix + node.name, Shape(node.outputs[0], self.run.sizes)
+        rows = inside(node, self.run.sizes, self.detail)
+        return Box(node.path, title, fill or node.kind, node.params, output, notes, rows)

@@ -32,7 +32,7 @@ class Figure(NamedTuple):
 
 
 def lay_out(trace: Trace, view: View, captions: bool = True) -> Figure:
-    """Without `captions` there is no title, key or sentence, which the page shows in its own way."""
+    """`captions` are the title, the key and the words, which the page shows in its own way."""
     config = trace.config
     columns = architecture.columns(trace, config, view) if config else plain.columns(trace, view)
     if not captions:
@@ -115,10 +115,10 @@ def _captions(trace: Trace, view: View, body: Area) -> Iterator[Text]:
 
 
 def _notes(trace: Trace, view: View) -> Iterator[str]:
-    yield "Arrows carry shapes. A box's count is its parameters."
+    yield "Arrows give shapes, and boxes parameter counts."
     folds = [node.indices for node in trace.whole.tree.walk() if node.indices]
     if not view.expand and any(fold[-1] - fold[0] >= len(fold) for fold in folds):
         yield "Equal layers share a frame, but all run in the order of their numbers."
     if not trace.config:
-        yield "Boxes stand in the order in which they ran; other connections aren't drawn."
+        yield "Boxes stand in the order in which they ran. Residual arrows aren't drawn."
     yield from trace.error.splitlines()[:1]

@@ -5,6 +5,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from tracer.render import numbers
+from tracer.render.rows import LANDMARKS
 from tracer.render.screen import Line
 from tracer.tracing.tree import Node, Value
 
@@ -60,7 +61,6 @@ Stage = Box | Residual | Beside | Frame
 class Column(NamedTuple):
     """One stack, from its input upwards."""
 
-    path: str
     title: str
     params: int
     reads: str
@@ -74,17 +74,31 @@ def first_shape(values: tuple[Value, ...], sizes: Mapping[str, int]) -> Shape | 
     return Shape(values[0], sizes) if values else None
 
 
+def inside(part: Node, sizes: Mapping[str, int], detail: bool) -> tuple[tuple[str, Shape], ...]:
+    """The tensors that the terminal's short view keeps; with `detail`, all, and the weights."""
+    rows: list[tuple[str, Value]] = []
+    for node in part.walk() if detail else part.children:
+        name = node.path.removeprefix(part.path).lstrip(".")
+        for weight in node.weights if detail else ():
+            owner = name.rpartition(".")[0] if weight.name[:2] in ("W_", "b_") else name
+            rows.append((f"{owner}.{weight.name}".lstrip("."), weight))
+        wanted = detail or node.name in LANDMARKS or node.kind == "cache"
+        if wanted and node is not part and not node.children:
+            rows += [(name, value) for value in node.outputs[:1]]
+    return tuple((name, Shape(value, sizes)) for name, value in rows)
+
+
 def frame(layer: Node, stages: tuple[Stage, ...]) -> Frame:
-    notes = [_which(layer.indices)]
+    notes = [_which(layer.indices, "head" if layer.kind == "attention" else "layer")]
     lenders = [weight.shares for node in layer.walk() for weight in node.weights]
     if lenders and all(lenders):
         notes.append("shared weights")
     return Frame(layer.path, layer.repeat, layer.params, tuple(notes), stages)
 
 
-def _which(indices: tuple[int, ...]) -> str:
+def _which(indices: tuple[int, ...], noun: str) -> str:
     """layer 3, layers 0–5, or layers 0, 2, …, 10."""
     runs = [[n for _, n in run] for _, run in groupby(enumerate(indices), lambda p: p[1] - p[0])]
     spans = [f"{run[0]}–{run[-1]}" if run[1:] else str(run[0]) for run in runs]
     shown = spans if len(spans) <= 3 else [*spans[:2], "…", spans[-1]]
-    return f"layer{'s' * (len(indices) > 1)} {', '.join(shown)}"
+    return f"{noun}{'s' * (len(indices) > 1)} {', '.join(shown)}"

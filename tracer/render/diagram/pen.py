@@ -45,7 +45,8 @@ class Pen:
         self.marks.append(self._text(0, 12, column.reads, PLAIN, "middle", "labels"))
         if column.words:
             self.marks.append(self._text(0, 28, column.words, SMALL, "middle"))
-        self.marks.append(self._text(0, 48, column.title, HEADING, "middle", "labels"))
+        if column.title:
+            self.marks.append(self._text(0, 48, column.title, HEADING, "middle", "labels"))
         if column.params:
             count = f"{column.params:,} parameters"
             self.marks.append(self._text(0, 66, count, SMALL, "middle", "counts"))
@@ -134,12 +135,13 @@ class Pen:
         box = beside.box
         if box.output:
             box = box._replace(inside=(*box.inside, ("", box.output)))
-        width, clear = self._inner_width(box), max(self._height(box) / 2 - PLUS, 0)
-        self.y -= max(clear - 12, 0)
-        level = self.y - 7 - PLUS
+        width, height = self._inner_width(box), self._height(box)
+        floor = min((mark.area.top for mark in self.marks if isinstance(mark, Panel)), default=0)
+        level = min(self.y - 7 - PLUS, floor - 9 - height / 2)
+        self.y = level + 7 + PLUS
         near = (PLUS + 26) * self.side
         left = near if self.side > 0 else near - width
-        self.marks.append(panel := self._panel(box, left, level + self._height(box) / 2, width))
+        self.marks.append(panel := self._panel(box, left, level + height / 2, width))
         if beside.join:
             self._box(beside.join)
             self.marks.append(Wire(((near, level), (PLUS * self.side, level))))

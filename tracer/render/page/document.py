@@ -1,5 +1,7 @@
 """Fill the page's template with a trace."""
 
+import zlib
+from base64 import b64encode
 from functools import cache
 
 import msgspec
@@ -26,8 +28,7 @@ def page(trace: Trace, view: View) -> str:
         family=family(trace),
         counts={key: formula(trace.whole.sizes) for key, formula in counts.items()},
         data=data,
-        # No "<" is left, so nothing in the data can end its script element.
-        json=msgspec.json.encode(data).decode().replace("<", "\\u003c"),
+        packed=b64encode(zlib.compress(msgspec.json.encode(data))).decode(),
         predictions=trace.values and values.values_table(trace, trace.values),
         shades={"ink": INKS, "fill": FILLS},
     )
@@ -49,9 +50,6 @@ def _template() -> Template:
 
 def _data(trace: Trace, view: View) -> Json:
     pool, counts = Pool(trace.whole.sizes), parameter_formulas(trace.whole)
-    scenes = [scene(variant, pool) for variant in variants(trace)]
-    for each in scenes:
-        each["words"] = pool.add([safe(word) for word in each["words"]])
     return {
         "start": {
             "mode": trace.mode,
@@ -70,7 +68,7 @@ def _data(trace: Trace, view: View) -> Json:
         "decoderAxis": trace.plan.decoder_axis,
         "lengthAtStep": pool.formula(length_at(trace.plan)),
         "params": {name: pool.formula(counts[name]) for name in COMPONENTS if counts[name]},
-        "scenes": scenes,
+        "scenes": [scene(variant, pool) for variant in variants(trace)],
         "maps": _maps(trace),
         "inks": AXIS_COLOURS,
         "marks": {"start": START, "end": END},

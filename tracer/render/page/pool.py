@@ -28,7 +28,7 @@ class Pool:
     def formula(self, formula: Formula) -> int:
         """Coefficients are text, since JavaScript would round a large number."""
         terms = [(str(factor), names) for factor, names in formula.terms]
-        return self.add({"text": plainly(formula, self.sizes).text(), "terms": terms})
+        return self.add({"text": plainly(formula, self.sizes).grouped(), "terms": terms})
 
     def value(self, value: Value) -> int:
         return self.add([self.formula(axis) for axis in value.axes])

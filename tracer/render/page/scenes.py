@@ -10,6 +10,7 @@ from tracer.render.diagram.layout import lay_out
 from tracer.render.diagram.svg import to_svg
 from tracer.render.page.pool import Pool
 from tracer.render.rows import View, flatten
+from tracer.render.screen import safe
 from tracer.render.trace_text import shown_sizes, trace_rows
 from tracer.render.words import decoder_word
 from tracer.tracing.blueprint import Blueprint
@@ -106,7 +107,9 @@ def _masks(tree: Node, pool: Pool) -> Iterator[Json]:
         if node.attends and node.attends.causal and (scores := node.get(f"{node.path}.scores"))
     }
     for windowed, value in found.items():
-        yield {"scores": pool.value(value), "window": pool.sizes["window"] if windowed else None}
+        window = pool.sizes.get("window") if windowed else None
+        if window or not windowed:  # someone else's window may be of a size that we can't tell
+            yield {"scores": pool.value(value), "window": window}
 
 
 def _within(node: Node) -> str:
@@ -120,4 +123,4 @@ def _words(trace: Trace) -> list[str]:
         return []
     last = plan.length_at(plan.steps) if trace.steps else plan.lengths[plan.decoder_axis]
     given = min(last, len(plan.prompt) + len(plan.target) + 1)
-    return [decoder_word(trace, position) for position in range(given + 1)]
+    return [safe(decoder_word(trace, position)) for position in range(given + 1)]

@@ -8,10 +8,11 @@ const COMPONENTS = {
   feed_forward: ["feed-forward", "feed_forward"],
   norms: ["norms", "norm"],
   output: ["output", "head"],
+  other: ["other", "value"],
 };
 
 function drawCharts() {
-  const encoder = scene.step && scene.passes.find((pass) => !pass.name.startsWith("step"));
+  const encoder = scene.step && scene.passes.find((pass) => pass.name === "encode");
   const once = encoder ? ` The encoder took ${commas(evaluate(encoder.flops))} more, once.` : "";
   const flops = `Where the FLOPs go in ${scene.step ? `step ${commas(state.step)}` : "the forward pass"}`;
   byId("charts").replaceChildren(

@@ -52,6 +52,7 @@ document.addEventListener("input", ({ target }) => {
   state[target.name] = read(target);
   if (target.name === "detail") toggled.clear();
   draw();
+  if (["mode", "detail", "expand"].includes(target.name)) scrollToSelected();
 });
 form.addEventListener("submit", (event) => event.preventDefault());
 
@@ -60,4 +61,5 @@ for (const input of form.elements) {
   if (input.type === "radio") input.checked = input.value === state.mode;
 }
 draw();
+scrollToSelected();
 if (data.maps.length) startMaps();

@@ -35,6 +35,10 @@ function highlight(path) {
   const holders = boxes.map((box) => box.dataset.path).filter((own) => isUnder(path, own));
   const smallest = holders.sort((a, b) => b.length - a.length)[0];
   for (const box of boxes) box.ariaPressed = box.dataset.path === smallest;
+  // On a narrow screen the diagram scrolls sideways.
+  const centre = (element) => element.getBoundingClientRect().x + element.getBoundingClientRect().width / 2;
+  const marked = diagram.querySelector("[aria-pressed=true]");
+  if (marked) diagram.scrollLeft += centre(marked) - centre(diagram);
 }
 
 function choose(event) {

@@ -35,8 +35,8 @@ function tensorRow(name, shape, remark = "") {
 function* weightRows(part, top) {
   for (const { name, shape, shares, frozen } of part.weights.map((index) => pool[index])) {
     const count = commas(pool[shape].reduce((size, axis) => size * evaluate(axis), 1n));
-    const remark = shares ? `counted at ${shares}` : frozen ? `${count}, frozen` : count;
-    const owner = /^[Wb]_/.test(name) && top.kind !== "layer" ? "" : part.path.slice(top.path.length + 1);
+    const remark = shares ? `counted at ${part.move(shares)}` : frozen ? `${count}, frozen` : count;
+    const owner = /^[Wb]_/.test(name) && top.kind !== "layer" ? "" : part.path.replace(top.path, "").replace(/^\./, "");
     yield tensorRow(owner ? `${owner}.${name}` : name, shape, remark);
   }
   if (part.kind === "stack") return;

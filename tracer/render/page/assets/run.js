@@ -23,7 +23,7 @@ function wordAt(position) {
   const { decoderAxis: axis, start, marks } = data;
   const longer = scene.step && state.steps > start.steps;
   const resized = (!scene.step || axis === "seq_len") && state[axis] !== start[axis];
-  const given = longer || resized ? undefined : pool[scene.words][position];
+  const given = longer || resized ? undefined : scene.words[position];
   if (given !== undefined) return given;
   if (axis === "tgt_len") {
     return position === 0 ? marks.start : !scene.step && position === state.tgt_len ? marks.end : `y${position}`;
@@ -67,6 +67,7 @@ function maskCard({ scores, window }, shown, length) {
   const grid = make("div", "mask", shown.flatMap((query) => shown.map((key) => cell(query, key))));
   Object.assign(grid, { role: "img", ariaLabel: "Each query sees itself and earlier keys" });
   grid.style.setProperty("--size", shown.length);
+  grid.style.setProperty("--last", Math.min(SHOWN, length + (scene.step ? state.steps - state.step : 0)));
   const remarks = [
     make("p", "", "scores ", shapeOf(scores)),
     remark("Rows are queries, columns keys; a filled cell is seen."),

@@ -1,6 +1,9 @@
 // The trace's formulas, evaluated in exact integers and written as the terminal writes them.
 
-const data = JSON.parse(document.getElementById("data").textContent);
+// The data is JSON, deflated: it is a tenth of the size, and no text in it can end its element.
+const packed = Uint8Array.from(atob(document.getElementById("data").textContent), (c) => c.charCodeAt(0));
+const inflated = new Blob([packed]).stream().pipeThrough(new DecompressionStream("deflate"));
+const data = await new Response(inflated).json();
 const pool = data.pool;
 
 // What the controls say, and the scene and the sizes that follow from it.

@@ -18,10 +18,11 @@ function partsOf(indices, move = (path) => path) {
       continue;
     }
     const stem = node.path.split(".").slice(0, -1);
+    if (layers.length && !isUnder(layers[0].origin, stem.join("."))) flush(); // another list begins
     for (const index of pool[node.layers]) {
       const own = [...stem, index].join(".");
       const moved = (path) => move(isUnder(path, node.path) ? own + path.slice(node.path.length) : path);
-      layers.push({ ...part(node, moved), index, label: `${stem.at(-1) ?? "layers"}.${index}` });
+      layers.push({ ...part(node, moved), index, label: [...stem.slice(-1), index].join(".") });
     }
   }
   flush();
@@ -72,7 +73,7 @@ function drawTree() {
   });
   tree.replaceChildren(content);
   const nearest = rows.findLast((row) => selected && isUnder(selected, row.part.path));
-  const first = rows.find((row) => row.part.kind === "attention") ?? rows[0];
+  const first = rows.findLast((row) => row.part.kind === "attention" && row.part.path === row.part.origin) ?? rows[0];
   if (first) select(nearest ?? first);
 }
 
@@ -88,13 +89,18 @@ function select(row) {
 
 const selectedRow = () => rows.find((row) => row.part.path === selected);
 
-// Open the way down to a part, and bring it into view without moving the page.
+// Open the way down to a part.
 function reveal(path) {
   const names = path.split(".");
   for (let n = 1; n < names.length; n++) toggled.set(names.slice(0, n).join("."), true);
   selected = path;
   drawTree();
-  const top = selectedRow().element.offsetTop;
+  scrollToSelected();
+}
+
+// Unlike scrollIntoView, this leaves the page where it is.
+function scrollToSelected() {
+  const top = selectedRow()?.element.offsetTop;
   if (top < tree.scrollTop || top > tree.scrollTop + tree.clientHeight - 30) {
     tree.scrollTop = top - tree.clientHeight / 2;
   }

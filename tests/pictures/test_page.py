@@ -1,0 +1,251 @@
+"""The page, in a real browser."""
+
+import re
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from hypothesis import Phase, given, settings
+from selenium.webdriver import Keys
+
+import tracer as library
+from tests.command import nodes, tracer
+from tests.configs import models
+from tracer.config.convert import to_toml
+
+ROOT = Path(__file__).parents[2]
+WORDS = ["--source", "snow melts", "--target", "la neige fond"]
+WINDOWS = ["--set", "window.size=4", "--set", "window.pattern=[window,full]"]
+HOSTILE = "</script><img/src=x/onerror=alert(1)>"
+SHAPE = r"[\d,]+(×[\d,]+)+|scalar"
+
+
+def number(text):
+    return int(re.sub(r"\D", "", text) or 0)
+
+
+def as_options(sizes):
+    return [f"--{name.replace('_', '-')}={size}" for name, size in sizes.items()]
+
+
+def shape_text(node):
+    return "".join("×".join(f"{n:,}" for n in v["shape"]) or "scalar" for v in node["outputs"][:1])
+
+
+def assert_shows(browser, *arguments, expand=False):
+    """Every tensor must be on view. The tree, charts, cache and diagram equal the command's."""
+    data = tracer("trace", *arguments, *["--expand"] * expand, "--format", "json").json
+    wanted = [
+        [path, shape_text(node), node["params"]]
+        for run in data["passes"]
+        for path, node in nodes(run["tree"]).items()
+        if path
+    ]
+    cells = "[e.dataset.path, e.children[1].textContent, e.lastChild.textContent]"
+    shown = [
+        [path, shape, number(count)] for path, shape, count in browser.each("#tree .row", cells)
+    ]
+    assert shown == wanted
+    last = data["passes"][-1]
+    sums = [number(text) for text in browser.texts(".sum .count")]
+    assert sums == [data["params"]["total"], last["flops"]]
+    held = [last["kv_cache_bytes"]] if data.get("kv_cache") else []
+    assert [number(text) for text in browser.texts("#cache-bytes")] == held
+    figure = ElementTree.fromstring(tracer("trace", *arguments, "--format", "svg").out)
+    texts = ("".join(text.itertext()) for text in figure.findall(".//{*}text"))
+    assert browser.texts("#diagram [data-shape]") == [t for t in texts if re.fullmatch(SHAPE, t)]
+
+
+@pytest.mark.parametrize(
+    ("model", "lengths"),
+    [
+        (["classroom"], {"batch": 3, "src_len": 11, "tgt_len": 13}),
+        (["deepseek-v3"], {"batch": 999_999_937, "seq_len": 4_093}),  # far past 2^53
+        (["t5-small", *WINDOWS], {"batch": 1, "src_len": 9, "tgt_len": 2}),
+    ],
+)
+def test_training_follows_the_lengths(browser, model, lengths):
+    browser.open(*model, "--detail")
+    for name, size in lengths.items():
+        browser.type(name, size)
+    assert_shows(browser, *model, *as_options(lengths))
+
+
+@pytest.mark.parametrize(
+    ("model", "axis"),
+    [(["classroom"], "src_len"), (["deepseek-v3"], "seq_len"), (["gpt2", *WINDOWS], "seq_len")],
+)
+def test_inference_follows_the_step_with_and_without_a_cache(browser, model, axis):
+    browser.open(*model, "--detail")
+    browser.switch_to("infer")
+    for name, size in {"batch": 3, axis: 2, "steps": 12}.items():
+        browser.type(name, size)
+    options = [*model, "--mode=infer", "--batch=3", f"--{axis.replace('_', '-')}=2", "--steps=12"]
+    browser.go_to_step(5)
+    assert_shows(browser, *options, "--step=5")
+    browser.tick("cached")
+    for step in (1, 2, 9):  # on both sides of the window
+        browser.go_to_step(step)
+        assert_shows(browser, *options, f"--step={step}", "--kv-cache")
+
+
+@settings(max_examples=8, phases=[Phase.generate])
+@given(model=models())
+def test_any_config_gives_the_commands_numbers(browser, tmp_path, model):
+    config, lengths = model
+    (file := tmp_path / "model.toml").write_text(to_toml(config))
+    browser.open(file, "--detail")
+    for name, size in lengths.items():
+        if browser.find(f"[name={name}]").is_enabled():  # an image fixes its length
+            browser.type(name, size)
+    assert_shows(browser, file, *as_options(lengths))
+    if config.generates:
+        browser.switch_to("infer")
+        browser.tick("cached")
+        browser.type("steps", 4)
+        browser.go_to_step(3)
+        lengths.pop("tgt_len", None)
+        steps = ["--mode=infer", "--kv-cache", "--steps=4", "--step=3"]
+        assert_shows(browser, file, *as_options(lengths), *steps)
+
+
+def test_a_model_that_does_not_generate_has_no_steps(browser):
+    browser.open("bert-base", "--detail")
+    browser.switch_to("infer")
+    assert not browser.find("[name=step]").is_displayed()
+    assert_shows(browser, "bert-base", "--mode=infer")
+
+
+def test_every_layer_of_a_mixed_stack_is_listed_in_order(browser):
+    model = ["gpt2", *WINDOWS, "--set", "decoder_layers=5"]
+    browser.open(*model, "--detail", "--expand")
+    assert_shows(browser, *model, expand=True)
+
+
+def test_the_input_the_mask_and_the_cache_grow(browser):
+    browser.open("classroom", *WORDS)
+    assert browser.texts("#run tr") == ["decoder input[START]laneigefond", "labelslaneigefond[END]"]
+    browser.switch_to("infer")
+    browser.go_to_step(3)
+    assert browser.texts(".token") == ["[START]", "la", "neige", "fond"]
+    assert browser.each(".mask i", "+e.matches('.seen')") == [1, 0, 0, 1, 1, 0, 1, 1, 1]
+    browser.tick("cached")
+    assert browser.texts(".token.read") == ["neige"]
+    assert browser.each(".mask i", "+e.matches('.seen')") == [0, 0, 0, 0, 0, 0, 1, 1, 1]
+    assert len(browser.texts(".slots i")) == 3
+    browser.switch_to("train")
+    browser.type("tgt_len", 2)  # the words no longer fit
+    assert browser.texts(".token") == ["[START]", "y1", "y1", "[END]"]
+
+
+def test_a_window_hides_old_keys(browser):
+    browser.open("gpt2", "--set", "window.size=2", "--seq-len", 3)
+    assert browser.each(".mask i", "+e.matches('.seen')") == [1, 0, 0, 1, 1, 0, 0, 1, 1]
+
+
+def test_lengths_stop_at_max_len(browser):
+    browser.open("gpt2", "--mode=infer", "--steps=9", "--detail")
+    browser.type("seq_len", 1025)
+    assert "1,024, since max_len" in browser.find("#problem").text
+    assert "seq_len 1,025" not in browser.texts("#key span")
+    browser.type("seq_len", 1022)
+    assert browser.find("#problem").text == ""
+    assert_shows(
+        browser, "gpt2", "--mode=infer", "--batch=2", "--seq-len=1022", "--steps=3", "--step=3"
+    )
+
+
+def test_selecting_a_box_shows_its_tensors_weights_and_working(browser):
+    browser.open("classroom", *WORDS)
+    browser.find("#diagram [data-path='encoder.layers.0.feed_forward']").click()
+    assert browser.texts("#tree [aria-selected] .name") == ["feed_forward"]
+    assert browser.texts("#inspector th") == ["in", "out", "W_1", "b_1", "W_2", "b_2"]
+    assert browser.texts("#inspector .working")[:3] == [
+        "2·d_model·d_ff + d_model + d_ff",
+        "= 2·512·2,048 + 512 + 2,048",
+        "= 2,099,712",
+    ]
+    browser.type("src_len", 10)
+    assert number(browser.find("#flops").text) == 2 * 2 * 10 * 512 * 2048
+
+
+def test_the_keyboard_reaches_the_diagram_and_the_tree(browser):
+    browser.open("gpt2")
+    browser.press(Keys.TAB * 4, Keys.ENTER)  # mode, batch, seq_len, and the layers' frame
+    assert browser.find("#inspector h2").text == "decoder.layers.0"
+    browser.press(Keys.TAB * (len(browser.texts("#diagram [data-path]")) + 2))
+    browser.press(Keys.DOWN, Keys.DOWN, Keys.RIGHT, Keys.RIGHT)
+    assert browser.find("#inspector h2").text == "decoder.layers.0.self_attention.q_proj"
+    assert browser.each("[aria-pressed=true]", "e.dataset.path") == [
+        "decoder.layers.0.self_attention"
+    ]
+    browser.press(Keys.LEFT, Keys.LEFT, Keys.DOWN)
+    assert browser.driver.switch_to.active_element.text.startswith("residual1")
+
+
+def test_it_follows_the_theme_and_fits_a_phone(browser):
+    colours = []
+    for scheme in ("light", "dark"):
+        browser.emulate(360, scheme)
+        browser.open("deepseek-v3", "--mode=infer", "--kv-cache", "--seq-len=4096", "--detail")
+        assert browser.each("html", "e.scrollWidth <= e.clientWidth") == [True]
+        colours += browser.each("svg > rect", "getComputedStyle(e).fill")
+    assert colours == ["rgb(255, 255, 255)", "rgb(21, 24, 29)"]
+
+
+def test_users_text_stays_text(browser, tmp_path):
+    config = tmp_path / "<b>&{{7*7}}.toml"
+    config.write_text(tracer("presets", "classroom").out)
+    browser.open(config, "--source", "x", "--target", HOSTILE)
+    assert browser.find("h1").text.endswith("<b>&{{7*7}}.toml")
+    assert HOSTILE in browser.texts(".token")
+    assert browser.texts("img") == []
+
+
+@pytest.mark.parametrize("mode", ["train", "infer"])
+def test_someones_own_module_keeps_the_sizes_that_it_ran_with(browser, mode):
+    options = [
+        f"{ROOT}/examples/buggy_gpt.py:GPT",
+        f"--mode={mode}",
+        *["--steps=20"] * (mode == "infer"),
+    ]
+    browser.open(*options, "--detail")
+    assert not browser.find("[name=seq_len]").is_enabled()
+    if mode == "infer":
+        browser.go_to_step(2)
+    assert_shows(browser, *options, *["--step=2"] * (mode == "infer"))
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    words = ["[PAD]", "[START]", "[END]", "snow", "melts", "la", "neige", HOSTILE]
+    torch.manual_seed(0)
+    model = library.Transformer(library.load_config("tiny", vocab=len(words)))
+    return library.save(model, tmp_path_factory.mktemp("checkpoint"), words)
+
+
+def test_real_values_equal_the_commands(browser, checkpoint):
+    options = [checkpoint, "--weights", "--source", "snow melts", "--target", f"la {HOSTILE}"]
+    values = tracer("trace", *options, "--format", "json").json["values"]
+    browser.open(*options)
+    losses = [f"{each['loss']:.2f}" for each in values["predictions"]]
+    assert browser.texts("#predictions td.loss") == losses
+    likeliest = [c["text"] for each in values["predictions"] for c in each["likeliest"]]
+    assert browser.texts(".candidate > span") == likeliest
+    browser.find("#map-kind").send_keys("Masked")
+    browser.find("#map-layer").send_keys("0")
+    browser.find("[value='head 1']").send_keys(Keys.SPACE)
+    wanted = next(m for m in values["maps"] if m["path"] == "decoder.layers.0.self_attention")
+    assert browser.texts("#map th") == ["", *wanted["keys"], *wanted["queries"]]
+    shown = browser.each("#map td", "+e.title.split(' ').pop()")
+    assert shown == [weight for row in wanted["weights"][1] for weight in row]
+    assert browser.texts("img") == []
+
+
+def test_the_page_is_small_however_many_layers_it_shows():
+    mixed = [*WINDOWS, "--set", "experts.count=8", "--set", "experts.top_k=2"]
+    mixed += ["--set", "experts.pattern=[dense,experts,experts]"]
+    deep = ["--set", "encoder_layers=126", "--set", "decoder_layers=126", "--expand", "--detail"]
+    page = tracer("trace", "t5-small", *mixed, *deep, "--format", "html").out
+    assert 20_000 < len(page.encode()) < 300_000
