@@ -107,7 +107,8 @@ def test_the_figures_that_users_see(model_type, tmp_path):
             lengths = {"src_len": source, "tgt_len": args[1].shape[1]}
         figures = cost(data, batch=BATCH, **lengths).to_dict()
         assert figures["forward_flops"] == expected, str(data)
-        if config.generates and not config.window:  # their window holds one position fewer
+        # Their window holds one position fewer, and their masked-LM class returns no cache.
+        if config.generates and not config.window and "Masked" not in data["architectures"][0]:
             assert figures["kv_cache_bytes"] == held_bytes(output), str(data)
 
 

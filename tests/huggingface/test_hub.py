@@ -59,6 +59,15 @@ def test_a_config_is_fetched_again_only_if_its_copy_is_old_or_damaged(serve, tmp
     assert len(hub.asked) == 3
 
 
+def test_old_copies_are_cleared_away(serve, tmp_path):
+    serve({f"/org/{name}{CONFIG}": (200, json.dumps(LLAMA)) for name in "ab"})
+    tracer.load_config("hf:org/a")
+    (old,) = tmp_path.glob("hub/*")
+    os.utime(old, (0, 0))
+    tracer.load_config("hf:org/b")
+    assert [path != old for path in tmp_path.glob("hub/*")] == [True]
+
+
 def test_the_token_goes_to_the_hub_and_nowhere_else(serve, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "made-up")
     elsewhere = serve({"/file": (200, json.dumps(LLAMA))})

@@ -5,6 +5,7 @@ import re
 import time
 from contextlib import suppress
 from hashlib import sha256
+from pathlib import Path
 
 from tracer import limits
 from tracer.config.files import Data, parse_data, parse_json, read_data
@@ -22,14 +23,21 @@ def download_config(repository: str) -> Data:
     url = f"{hub.rstrip('/')}/{repository}/resolve/main/config.json"
     copy = cache_folder() / "hub" / f"{sha256(url.encode()).hexdigest()}.json"
     with suppress(OSError, InputError):  # a missing or damaged copy only costs a download
-        if 0 <= time.time() - copy.stat().st_mtime < KEEP_SECONDS:
+        if _is_fresh(copy):
             return read_data(copy)
     text = _fetch(url)
     data = parse_data(text, parse_json)
     with suppress(OSError):
         copy.parent.mkdir(parents=True, exist_ok=True)
         write_whole(copy, text.encode())
+        for other in copy.parent.glob("[0-9a-f]" * 64 + ".json"):
+            if other != copy and not _is_fresh(other):
+                other.unlink()
     return data
+
+
+def _is_fresh(copy: Path) -> bool:
+    return abs(time.time() - copy.stat().st_mtime) < KEEP_SECONDS
 
 
 def _fetch(url: str) -> str:
