@@ -16,7 +16,7 @@ from tracer.tracing.trace import Trace
 
 USUAL_LENGTH, USUAL_STEPS = 512, 128
 _NOT_FOR_CODE = "Activations, decoding and the KV cache are not worked out for a model in code."
-_UNITS = {"b": 1} | {
+BYTE_UNITS = {"b": 1} | {
     f"{prefix}{binary}b": (1024 if binary else 1000) ** power
     for power, prefix in enumerate("kmgtp", start=1)
     for binary in ("", "i")
@@ -74,6 +74,6 @@ def read_budget(text: str) -> int:
     """80GB is 80·10⁹ bytes, and 80GiB is 80·2³⁰."""
     found = re.fullmatch(r"(.{1,40}?) ?([kmgtp]i?b|b)", text.strip().lower())
     amount = number(found[1]) if found else None
-    if not (found and amount and 1 <= amount * _UNITS[found[2]] < Decimal(10) ** 24):
+    if not (found and amount and 1 <= amount * BYTE_UNITS[found[2]] < Decimal(10) ** 24):
         raise InputError(f"--fit {quote(text)} is not an amount of memory; write 80GB or 24GiB")
-    return int(amount * _UNITS[found[2]])
+    return int(amount * BYTE_UNITS[found[2]])

@@ -11,6 +11,11 @@ from tracer.tracing.trace import Trace
 from tracer.tracing.tree import Component, Node, Pass, Weight
 
 COMPONENTS: tuple[Component, ...] = get_args(Component)
+_KEPT: dict[str, Callable[[Weight], bool]] = {
+    "total": lambda _: True,
+    "trainable": lambda weight: weight.trainable,
+    "embedding": lambda weight: weight.table,
+}
 
 
 class Line(NamedTuple):
@@ -67,15 +72,18 @@ def count_parameters(trace: Trace) -> Params:
 
 
 def parameter_formulas(whole: Pass) -> dict[str, Formula]:
-    count = whole.tree.param_formula
-    everything, routed = count(), count(lambda weight: weight.routed)
     return {
-        "total": everything,
-        "trainable": count(lambda weight: weight.trainable),
-        "active": everything - routed + routed.rewrite(("experts",), "top_k"),
-        "embedding": count(lambda weight: weight.table),
-        **{component: count(_in(component)) for component in COMPONENTS},
+        key: parameter_formula(whole.tree, key)
+        for key in ("total", "trainable", "active", "embedding", *COMPONENTS)
     }
+
+
+def parameter_formula(tree: Node, key: str) -> Formula:
+    count = tree.param_formula
+    if key == "active":
+        routed = count(lambda weight: weight.routed)
+        return count() - routed + routed.rewrite(("experts",), "top_k")
+    return count(_KEPT.get(key, lambda weight: weight.component == key))
 
 
 def conventions(config: Config) -> tuple[str, ...]:
@@ -107,10 +115,6 @@ _TYING = {
     "embeddings": "both stacks share one embedding, counted once.",
     "all": "both embeddings and the output are one matrix, counted once.",
 }
-
-
-def _in(component: Component) -> Callable[[Weight], bool]:
-    return lambda weight: weight.component == component
 
 
 def _working(parent: Node, depth: int = 0) -> Iterator[Line]:

@@ -7,8 +7,10 @@ import typer
 from tracer import __version__
 from tracer.cli.check import check
 from tracer.cli.counts import cost, params
+from tracer.cli.grade import grade
 from tracer.cli.output import complain
 from tracer.cli.presets import presets
+from tracer.cli.quiz import quiz
 from tracer.cli.trace import trace
 from tracer.errors import InputError
 
@@ -19,7 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (trace, params, cost, check, presets):
+for command in (trace, params, cost, check, quiz, grade, presets):
     app.command()(command)
 
 

@@ -36,6 +36,7 @@ def emit(rendered: "Rendered", output: Path | None = None) -> None:
 
 def save(path: Path, text: str) -> None:
     content = text.encode(errors="backslashreplace")
+    protect(path, text)
     try:
         if path.exists() and not path.is_file():  # such as /dev/stdout: nothing to swap
             path.write_bytes(content)
@@ -43,6 +44,15 @@ def save(path: Path, text: str) -> None:
             write_whole(path.resolve(), content)
     except OSError as error:
         raise InputError(f"{path}: it can't be written: {error.strerror}") from None
+
+
+def protect(path: Path, text: str) -> None:
+    """No command overwrites a filled-in sheet, unless with the very same text."""
+    if os.path.isfile(path):  # noqa: PTH113 (Path's raises for a name that is too long)
+        from tracer.coursework.sheet import holds_work
+
+        if holds_work(path, text):
+            raise InputError(f"{path} holds answers or settings; choose another name, or remove it")
 
 
 def complain(message: str) -> None:

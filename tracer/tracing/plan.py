@@ -95,6 +95,26 @@ class Plan(Struct, frozen=True):
         """How many positions the decoder has at a step: [START] or the prompt, and all since."""
         return self.lengths.get("seq_len", 1) + step - 1
 
+    def word_at(self, position: int, training: bool) -> str:
+        """What stands at a position of the decoder's input, counted from 0."""
+        if "tgt_len" in self.lengths:
+            opening, known = 1, (START, *self.target)
+        else:
+            opening, known = self.lengths["seq_len"], self.prompt
+        if position < min(opening, len(known)):
+            return known[position]
+        if position < opening:
+            return f"x{position + 1}"
+        produced = position - opening
+        if produced < len(self.target):
+            return self.target[produced]
+        if training:  # the label of the last position
+            last = position == self.lengths[self.decoder_axis]
+            if self.prompt or ("tgt_len" in self.lengths and last):
+                return END
+            return f"y{position}" if "tgt_len" in self.lengths else f"x{position + 1}"
+        return END if self.target else f"y{produced + 1}"
+
 
 Planner = Callable[[Outline, Request], Plan]
 

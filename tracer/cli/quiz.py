@@ -1,0 +1,108 @@
+"""tracer quiz"""
+
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tracer.cli import options as shared
+from tracer.cli.options import count_option
+from tracer.cli.output import emit, protect
+from tracer.errors import InputError
+
+if TYPE_CHECKING:
+    from tracer.coursework.quiz import Exercise
+
+File = Path | None
+
+
+def quiz(
+    model: Annotated[
+        str | None,
+        typer.Argument(
+            help=f"{shared.MODEL_HELP}. With none, an encoder-decoder of easy sizes.",
+            autocompletion=shared.complete_model,
+        ),
+    ] = None,
+    topics: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--topic",
+            "--topics",
+            metavar="TOPIC",
+            help="shapes, flow, inference, parameters or cost; may be repeated.",
+        ),
+    ] = None,
+    questions: Annotated[int | None, count_option("How many to ask; 10 by default.")] = None,
+    seed: Annotated[int | None, count_option("The same seed gives the same quiz.")] = None,
+    overrides: shared.Overrides = None,
+    assignment: Annotated[
+        File, typer.Option(metavar="FILE", help="Take the questions from this assignment.")
+    ] = None,
+    student: Annotated[
+        str | None, typer.Option(metavar="ID", help="Whose variant of the assignment.")
+    ] = None,
+    key: Annotated[File, typer.Option(metavar="FILE", help="Write the answers here.")] = None,
+    handout: Annotated[
+        File, typer.Option(metavar="FILE", help="Write a handout here, as .md or .tex.")
+    ] = None,
+    format: Annotated[str | None, shared.format_option("toml, json, markdown or latex")] = None,
+    output: shared.Output = None,
+    no_cache: shared.NoCache = False,
+) -> None:
+    """Practise at the terminal, or write a blank sheet with -o."""
+    from tracer.coursework.quiz import make_quiz, student_copy
+
+    if assignment:
+        if model or topics or overrides or (questions, seed) != (None, None):
+            raise InputError("--assignment fixes the model, questions and sizes; leave those out")
+        exercise = student_copy(assignment, student, not no_cache)
+    elif student:
+        raise InputError("--student needs --assignment; for a quiz of its own, use --seed")
+    else:
+        seed = int.from_bytes(os.urandom(2)) if seed is None else seed
+        settings = shared.read_overrides(overrides)
+        exercise = make_quiz(model, seed, topics or (), questions, settings, not no_cache)
+    if format or output or key or handout:
+        _write(exercise, format, output, key, handout)
+    else:
+        from tracer.render.practice import practise
+
+        practise(exercise, emit, _listen)
+
+
+def _write(
+    exercise: "Exercise", format: str | None, output: File, key: File, handout: File
+) -> None:
+    """Every file is checked before any is written."""
+    from tracer.render.handout import QUIZ_FORMATS, render_exercise
+
+    def text(path: File, asked: str | None, formats: tuple[str, ...], answers: bool) -> str:
+        chosen = shared.choose_format(asked, path, formats)
+        return render_exercise(exercise, chosen, answers, path.parent if path else Path())
+
+    files = [(output, text(output, format, QUIZ_FORMATS, False))] if format or output else []
+    files += [(key, text(key, None, QUIZ_FORMATS, True))] if key else []
+    files += [(handout, text(handout, None, ("markdown", "latex"), False))] if handout else []
+    if len({path and path.absolute() for path, _ in files}) < len(files):
+        raise InputError("-o, --key and --handout each need a file of their own")
+    for path, content in files:
+        if path:
+            protect(path, content)
+    for path, content in files:
+        emit(content, path)
+
+
+def _listen() -> str | None:
+    try:
+        text = input("> ")
+    except EOFError:
+        print()
+        return None
+    except UnicodeDecodeError:
+        raise InputError("the answers are not in this terminal's encoding") from None
+    if not sys.stdin.isatty():  # nobody pressed Enter
+        print()
+    return text

@@ -1,0 +1,134 @@
+"""From the text of a formula to a polynomial, by recursive descent. Nothing is ever evaluated."""
+
+import re
+import unicodedata
+from fractions import Fraction
+from functools import lru_cache
+
+from tracer import limits
+from tracer.config.spellings import SPELLINGS
+from tracer.config.values import number
+from tracer.coursework.answers.polynomial import Polynomial
+from tracer.errors import InputError, quote
+
+_SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹", "0123456789")
+_SYMBOLS = str.maketrans("·⋅∙•∗✕⨯✖−–÷", "*****×××--/", "$|`")
+_SCALES = {"k": 10**3, "m": 10**6}
+_TOKEN = re.compile(
+    r"[1-9]\d{0,2}(?:[, ]\d{3})++(?![\d.])"
+    r"|\d+(?:_\d+)*(?:\.\d+)*(?:e[+-]?\d+)?(?:[km]\b)?|[a-z][a-z0-9_]*|\*\*|//|\S",
+    re.ASCII,
+)
+_CLOSES = {"(": ")", "[": "]", "{": "}"}
+
+
+def tidy(text: str) -> str:
+    """One spelling for what keyboards, word processors and LaTeX write in many ways."""
+    text = re.sub("[⁰¹²³⁴-⁹]+", lambda m: f"^{m[0].translate(_SUPERSCRIPTS)} ", text)
+    text = unicodedata.normalize("NFKC", text).lower().translate(_SYMBOLS)
+    text = re.sub(r"[\\\t]t?imes", "×", text).replace("\\cdot", "*")  # TOML reads \t as a tab
+    text = re.sub(r"(?:[\\\t]t?ext|\\mathrm)\{(\w+)\}", r"\1", text)
+    text = re.sub(r"_\{(\w+)\}", r"_\1", text)
+    # An x is a times sign, except in the few words that have one.
+    text = re.sub(r"(max|expert|context|ctx|approx|matrix)|x", lambda m: m[1] or "×", text)
+    return " ".join(text.split())
+
+
+@lru_cache(maxsize=4096)  # a class writes the same formulas many times over
+def parse(text: str) -> Polynomial:
+    """`text` has been tidied. Names are kept as they were spelled."""
+    parser = _Parser(_tokens(text))
+    result = parser.sum(0)
+    if parser.tokens:
+        raise _unexpected(parser.tokens[-1])
+    return result
+
+
+def _tokens(text: str) -> list[str]:
+    tokens: list[str] = []
+    for token in _TOKEN.findall(text):
+        tokens.append(token)
+        for count in (3, 2):  # "target seq len" is one name
+            if len(tokens) >= count and (joined := "_".join(tokens[-count:])) in SPELLINGS:
+                tokens[-count:] = [joined]
+    return tokens[::-1]
+
+
+class _Parser:
+    def __init__(self, tokens: list[str]) -> None:
+        self.tokens = tokens  # the next one is last
+
+    def take(self, *wanted: str) -> str:
+        return self.tokens.pop() if self.tokens and self.tokens[-1] in wanted else ""
+
+    def sum(self, depth: int) -> Polynomial:
+        result = -self.product(depth) if self.take("-") else self.product(depth)
+        while sign := self.take("+", "-"):
+            term = self.product(depth)
+            result += term if sign == "+" else -term
+        return result
+
+    def product(self, depth: int) -> Polynomial:
+        result = self.power(depth)
+        while True:
+            if self.take("/", "//"):
+                result /= self.power(depth)
+            elif self.take("*", "×") or self._implies_times():
+                result *= self.power(depth)
+            else:
+                return result
+
+    def power(self, depth: int) -> Polynomial:
+        if depth > limits.NESTING:
+            raise InputError(f"it is nested more than {limits.NESTING} levels deep")
+        base = self.atom(depth)
+        if not self.take("^", "**"):
+            return base
+        exponent = self.power(depth + 1)
+        most = limits.FORMULA_POWER if base.names else limits.FORMULA_DIGITS
+        if exponent.names or exponent({}) not in range(most + 1):
+            raise InputError(f"a power must be a whole number from 0 to {most}")
+        return base ** int(exponent({}))
+
+    def atom(self, depth: int) -> Polynomial:
+        if not self.tokens:
+            raise InputError("it stops short; a number or a name is missing")
+        token = self.tokens.pop()
+        if token in _CLOSES:
+            inner = self.sum(depth + 1)
+            if not self.take(_CLOSES[token]):
+                raise _unexpected(self.tokens[-1]) if self.tokens else _unclosed(token)
+            return inner
+        if not (token.isascii() and token[0].isalnum()):
+            raise _unexpected(token)
+        return Polynomial.of(token if token[0].isalpha() else _number(token))
+
+    def _implies_times(self) -> bool:
+        """As in 4d² and 2(a + b). Two numbers side by side are no product."""
+        return bool(self.tokens) and (self.tokens[-1] in _CLOSES or self.tokens[-1][0].isalpha())
+
+
+def _number(token: str) -> int | Fraction:
+    if re.fullmatch(r"[1-9]\d{0,2}(\.\d{3})+", token):
+        raise InputError(
+            f"{token} is ambiguous, as a dot is also a decimal point; "
+            f"for thousands write {token.replace('.', ',')}"
+        )
+    if (exact := number(token.rstrip("km"))) is None:
+        raise InputError(f"{quote(token)} is not a number of up to {limits.FORMULA_DIGITS} digits")
+    value = Fraction(exact) * _SCALES.get(token[-1], 1)
+    return value.numerator if value.denominator == 1 else value
+
+
+def _unexpected(token: str) -> InputError:
+    if token == ",":
+        return InputError(
+            "a comma here is ambiguous; use it only between thousands, as in 1,048,576, "
+            "and write a decimal point as a dot"
+        )
+    hint = "; is a * or a comma missing?" if token[0].isdigit() else ""
+    return InputError(f"{quote(token)} is out of place{hint}")
+
+
+def _unclosed(bracket: str) -> InputError:
+    return InputError(f"a {bracket} is never closed")

@@ -1,0 +1,85 @@
+"""From the text of a shape to its axes.
+
+A comma both separates axes and groups digits, so some texts have more than one reading.
+"""
+
+import re
+from functools import lru_cache
+from itertools import islice, product
+
+from tracer.coursework.answers.formulas import tidy
+from tracer.errors import InputError
+
+Axes = tuple[str, ...]
+_SCALAR = ("", "scalar", "a scalar", "a single number")
+_WRAPPER = re.compile(r"^(?:(?:shape|size) ?[:=]? ?(?=[(\[\d])|torch\.size|an? (?=\d))| matrix$")
+_NUMBERS = re.compile(r"(?<![\w.])[1-9]\d{0,2}(?:[, ]\d{3}(?![\d_.]))+")
+_SURELY_GROUPED = re.compile(r"(?<![\w.])([1-9]\d{0,2})((?:[, ]0\d\d(?!\d))+)")  # no axis is 048
+_GROUP_MARK = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
+
+
+def claims(text: str) -> list[str]:
+    """Each shape that the text says it is: both sides of (B, T) = (1, 4), and of (B=1, T=4)."""
+    sides = [_bare(side) for side in _split(_WRAPPER.sub("", tidy(text)), "=")]
+    return [claim for side in sides for claim in _names_and_values(side)]
+
+
+@lru_cache(maxsize=4096)
+def readings(claim: str, flat: bool) -> tuple[Axes, ...]:
+    """The plain reading first, then any others. In a `flat` shape, 8*64 is one axis."""
+    if claim in _SCALAR:
+        return ((),)
+    text = _SURELY_GROUPED.sub(lambda m: re.sub("[, ]", "", m[0]), claim)
+    text = text.replace(";", ",").replace(" by ", "×").rstrip(", ")
+    doubtful = [m.start() for run in _NUMBERS.finditer(text) for m in _marks(text, run)]
+    others = text.count(",") - len(doubtful)
+    # Beside "2, 4" or "2 × 4", a comma with no space after it groups digits.
+    grouped = ", " in text or (not others and bool(re.search("[×*]", text)))
+    choices = islice(product((grouped, not grouped), repeat=len(doubtful)), 64)
+    texts = (
+        _without(text, {at for at, c in zip(doubtful, row, strict=True) if c}) for row in choices
+    )
+    return tuple(dict.fromkeys(_axes(text, flat) for text in texts))
+
+
+def _marks(text: str, run: re.Match[str]) -> list[re.Match[str]]:
+    return list(_GROUP_MARK.finditer(text, run.start(), run.end()))
+
+
+def _without(text: str, positions: set[int]) -> str:
+    return "".join(c for at, c in enumerate(text) if at not in positions)
+
+
+def _axes(text: str, flat: bool) -> Axes:
+    for separator in ",×" if flat else ",×*":
+        if len(parts := _split(text.replace("**", "^"), separator)) > 1:
+            if not all(parts):
+                raise InputError("one of its axes is empty")
+            return tuple(parts)
+    return tuple(text.split()) if re.fullmatch(r"[\w ]+", text) and not flat else (text,)
+
+
+def _names_and_values(text: str) -> list[str]:
+    if not re.search("[=:]", text):
+        return [text]
+    names = re.sub(r" ?[=:] ?\d+(?:[,_ ]\d{3}(?!\d))*", "", text)
+    return [names, re.sub(r"[a-z][\w ]*[=:] ?", "", text)]
+
+
+def _bare(text: str) -> str:
+    """Without the brackets around the whole of it."""
+    text = text.removeprefix("torch.size").removesuffix(".").strip()
+    while text[:1] + text[-1:] in ("()", "[]") and min(_depths(text)[:-1]) > 0:
+        text = text[1:-1].strip()
+    return text
+
+
+def _split(text: str, separator: str) -> list[str]:
+    """At each separator that is outside all brackets."""
+    cuts = [at for at, depth in enumerate(_depths(text)) if text[at] == separator and not depth]
+    return [text[a + 1 : b].strip() for a, b in zip([-1, *cuts], [*cuts, len(text)], strict=True)]
+
+
+def _depths(text: str) -> list[int]:
+    depth = 0
+    return [depth := depth + (c in "([{") - (c in ")]}") for c in text]

@@ -1,0 +1,41 @@
+"""Every kind of question, by the section of a sheet that it stands in."""
+
+import re
+from collections.abc import Callable
+
+from tracer.coursework.questions import counts, flow, order, tokens
+from tracer.coursework.questions.base import Question
+from tracer.coursework.questions.shapes import shape_question
+from tracer.coursework.setting import Setting
+from tracer.coursework.sheet import SECTIONS, SETTINGS, split_name
+from tracer.errors import InputError, quote, suggest
+
+_SECTIONS: dict[str, Callable[[Setting, str], Question]] = {
+    "shapes": shape_question,
+    "params": counts.params_question,
+    "cost": counts.cost_question,
+    "order": order.OrderQuestion,
+    "sources": flow.source_question,
+    "masks": flow.mask_question,
+    "axes": flow.axis_question,
+    "positions": flow.positions_question,
+    "learned": flow.learned_question,
+    "runs": flow.RunsQuestion,
+    "tokens": tokens.TokensQuestion,
+}
+
+
+def ask(setting: Setting, name: str) -> Question:
+    """The question called SECTION.KEY."""
+    section, key = split_name(name)
+    if key in SETTINGS:
+        raise InputError(f"{key} is a setting; move it to the top, above every [section]")
+    if step := tokens.read_step(section):
+        return shape_question(setting, key, *step)
+    if section not in _SECTIONS:
+        hint = suggest(re.sub(r"\d+", "1", section), (*SECTIONS, "set"))
+        raise InputError(f"there is no section {quote(section)}{hint or _ALL}")
+    return _SECTIONS[section](setting, key)
+
+
+_ALL = f"; the sections are {', '.join(SECTIONS)}"

@@ -1,0 +1,190 @@
+"""Parameters, FLOPs and bytes."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from tracer.accounting.cost import Figure, Ledger, Unit
+from tracer.accounting.estimate import BYTE_UNITS, read_budget
+from tracer.accounting.parameters import parameter_formula
+from tracer.coursework.answers.amounts import Amount, read_amounts
+from tracer.coursework.answers.polynomial import Polynomial
+from tracer.coursework.equivalence import equivalent
+from tracer.coursework.names import Scope
+from tracer.coursework.questions import count_slips
+from tracer.coursework.questions.base import COINCIDENCE, WRONG, Verdict
+from tracer.coursework.questions.count_slips import Slip
+from tracer.coursework.questions.figures import FIGURES, TOTALS
+from tracer.coursework.questions.paths import describe, find_value
+from tracer.coursework.setting import Setting
+from tracer.errors import InputError, quote, suggest
+from tracer.tracing.recording import Recording
+from tracer.tracing.terms import Formula, plainly, total
+from tracer.tracing.tree import Node, Weight
+
+
+@dataclass
+class CountQuestion:
+    prompt: str
+    noun: Unit | str
+    formula: Formula
+    sizes: dict[str, int]
+    slips: Callable[[], Iterable[Slip]]
+    rounding: bool
+    measured: tuple[str, ...] = ()  # the working of a figure that is no one formula
+
+    @property
+    def answer(self) -> str:
+        return f"{self.formula(self.sizes):,}"
+
+    @property
+    def working(self) -> tuple[str, ...]:
+        shown = plainly(self.formula, self.sizes)
+        return self.measured or (shown.text(), shown.text(self.sizes))
+
+    def mark(self, text: str) -> Verdict:
+        verdicts = [self._mark_amount(amount) for amount in read_amounts(text, self.noun)]
+        wrong = [verdict for verdict in verdicts if not verdict.right]
+        if len(wrong) < len(verdicts):  # beside the exact figure, a rounded one does no harm
+            wrong = [verdict for verdict in wrong if verdict.slip != "rounded"]
+        if wrong and verdicts[0].right and wrong[0] is WRONG:
+            return Verdict(False, "The first side is right: check the arithmetic.", "arithmetic")
+        return wrong[0] if wrong else Verdict(True, self.answer)
+
+    def _mark_amount(self, amount: Amount) -> Verdict:
+        written = Scope(self.sizes, frozenset(self.formula.names)).resolve(amount.formula)
+        value, exact = written(self.sizes), self.formula(self.sizes)
+        # A figure that is no one formula leaves nothing to compare but its value.
+        if value == exact and (self.measured or self._is(written, self.formula)):
+            return Verdict(True, "")
+        if amount.rounds(exact) and self.rounding:
+            return Verdict(True, "")
+        if amount.unit and amount.is_near(exact):
+            return self._close()
+        for slip in self.slips():
+            if slip.formula(self.sizes) == value and self._is(written, slip.formula):
+                return Verdict(False, slip.hint, slip.kind)
+        if amount.is_near(exact):
+            return self._close()
+        if self.noun == "bytes" and _in_other_units(amount).rounds(exact):
+            hint = "It looks like mixed units: 1 MB is 1,000,000 bytes, and 1 MiB is 1,048,576."
+            return Verdict(False, hint, "binary_units")
+        return COINCIDENCE if value == exact else WRONG
+
+    def _is(self, written: Polynomial, formula: Formula) -> bool:
+        return equivalent(written, Polynomial.of(formula), self.sizes)
+
+    def _close(self) -> Verdict:
+        cure = "it is rounded the wrong way" if self.rounding else "the exact figure is wanted"
+        return Verdict(False, f"That is close, but {cure}.", "rounded")
+
+
+def _in_other_units(amount: Amount) -> Amount:
+    """461 MB as if it were 461 MiB, and the other way round."""
+    unit = amount.unit
+    other = unit.replace("i", "") if "i" in unit else unit.replace("b", "ib")
+    if not {unit, other} <= BYTE_UNITS.keys():
+        return amount
+    ratio = Polynomial.of(BYTE_UNITS[other]) / Polynomial.of(BYTE_UNITS[unit])
+    return Amount(amount.formula * ratio, amount.precision * ratio({}))
+
+
+def params_question(setting: Setting, key: str) -> CountQuestion:
+    structure = setting.structure
+    tree = structure.trees.train
+    formula = structure.once(("params", key), lambda: _parameters(tree, key))
+
+    def slips() -> Iterator[Slip]:
+        for edits in count_slips.PARAMETER_SLIPS:
+            edited = structure.once(edits, lambda: count_slips.apply(edits, tree))  # noqa: B023
+            if edited and (wrong := recount(edits, edited)) is not None:
+                yield count_slips.describe(edits, wrong)
+        yield from count_slips.part_slips(key, formula)
+
+    def recount(edits: count_slips.Edits, edited: Node) -> Formula | None:
+        """None unless each of the edits changes this count."""
+        wrong = structure.once((edits, key), lambda: _recount(edited, key) or formula)
+        alone = (structure.once(((e,), key), lambda: formula) for e in edits)
+        return None if wrong == formula or formula in alone else wrong
+
+    prompt = TOTALS.get(key) or f"How many parameters are there in {describe(key)}?"
+    return CountQuestion(
+        prompt, "parameters", formula, setting.sizes, slips, setting.allows_rounding("params")
+    )
+
+
+def _parameters(tree: Node, key: str) -> Formula:
+    if key in TOTALS:
+        return parameter_formula(tree, key)
+    stack = tree.get(key.removesuffix(".layers")) if key.endswith(".layers") else None
+    if stack and stack.kind == "stack":
+        layers = tuple(node for node in stack.children if node.kind == "layer")
+        return replace(stack, children=layers).param_formula()
+    if key and (node := tree.get(key)):
+        return node.param_formula()
+    value = find_value(tree, key, tuple(TOTALS))
+    return total([value.formula] if isinstance(value, Weight) else [])
+
+
+def _recount(edited: Node, key: str) -> Formula | None:
+    try:
+        return _parameters(edited, key)
+    except InputError:  # the slip took the very part away
+        return None
+
+
+def cost_question(setting: Setting, key: str) -> CountQuestion:
+    if key not in FIGURES:
+        hint = suggest(key, FIGURES) or "; tracer cost --format json lists the figures"
+        raise InputError(f"there is no figure {quote(key)}{hint}")
+    structure, dtype = setting.structure, setting.request.dtype
+    plan = setting.plan
+    length = plan.lengths[plan.decoder_axis]
+    sizes = setting.blueprint().sizes_at(plan, length)
+    group, prompt = FIGURES[key]
+    if not (figure := _shared_figure(setting, key, ())):
+        raise InputError(f"this model has no {key}")
+    if figure.formula is None:
+        figure = _figure(setting, key, structure.trees) or figure
+    formula = Formula.of(figure.value) if figure.formula is None else figure.formula
+
+    def slips() -> Iterator[Slip]:
+        yield from count_slips.factor_slips(key, formula, dtype)
+        for edits in count_slips.cost_edits(group) if figure.formula is not None else ():
+            wrong = _shared_figure(setting, key, edits)
+            if wrong and wrong.formula:
+                yield count_slips.describe(edits, wrong.formula)
+
+    if "{steps}" in prompt:
+        sizes |= {"steps": setting.inference().steps}
+    prompt = prompt.format(dtype=dtype, steps=sizes.get("steps"), fit=setting.settings.get("fit"))
+    measured = figure.working if figure.formula is None else ()
+    rounding = setting.allows_rounding("cost")
+    return CountQuestion(prompt, figure.unit, formula, sizes, slips, rounding, measured)
+
+
+def _shared_figure(setting: Setting, key: str, edits: count_slips.Edits) -> Figure | None:
+    """Its formula holds for every variant. Its value is only that of the first to ask."""
+
+    def work_out() -> Figure | None:
+        trees = setting.structure.trees
+        for name in Recording.__struct_fields__ if edits else ():
+            if tree := getattr(trees, name):
+                trees = replace(trees, **{name: count_slips.apply(edits, tree) or tree})
+        return _figure(setting, key, trees)
+
+    return setting.structure.once(("cost", key, setting.request.dtype, edits), work_out)
+
+
+def _figure(setting: Setting, key: str, trees: Recording) -> Figure | None:
+    group, prompt = FIGURES[key]
+    plan = setting.plan
+    if setting.config.generates and ("{steps}" in prompt or group in ("generation", "fit")):
+        plan = replace(plan, steps=setting.inference().steps)
+    ledger = Ledger(setting.blueprint(trees), plan, setting.request.dtype)
+    if group == "fit" and "fit" not in setting.settings:
+        raise InputError('it needs an amount of memory; add fit = "80GB" at the top')
+    budget = [read_budget(setting.settings["fit"])] if group == "fit" else []
+    figures: Iterator[Figure] = getattr(ledger, group)(*budget)
+    return next((figure for figure in figures if figure.key == key), None)

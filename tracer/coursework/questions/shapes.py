@@ -1,0 +1,139 @@
+"""The shape of a tensor or a weight, in training or at one step of inference."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tracer.coursework.answers.formulas import parse
+from tracer.coursework.answers.polynomial import Polynomial
+from tracer.coursework.answers.shapes import claims, readings
+from tracer.coursework.equivalence import equivalent
+from tracer.coursework.names import Scope
+from tracer.coursework.questions.base import COINCIDENCE, WRONG, Verdict
+from tracer.coursework.questions.paths import describe, find_value
+from tracer.coursework.questions.shape_slips import Axes, Slip, shape_slips, step_slips
+from tracer.coursework.setting import Setting
+from tracer.errors import InputError
+from tracer.tracing.terms import Formula, plainly
+from tracer.tracing.tree import Value, Weight
+
+Written = Sequence[Polynomial]
+
+
+def shape_question(
+    setting: Setting, path: str, step: int | None = None, cached: bool = False
+) -> "ShapeQuestion":
+    """With mode = "infer", [shapes] is about the sheet's own step, as `tracer trace` would be."""
+    request = setting.request
+    if not step and request.mode == "infer" and setting.config.generates:
+        step, cached = request.step or setting.inference().steps, request.kv_cache
+    sizes = setting.sizes
+    if step:
+        plan = setting.inference(step)
+        sizes = setting.blueprint().sizes_at(plan, plan.length_at(step)) | {"step": step}
+        sizes |= {"prompt_len": plan.lengths["seq_len"]} if "seq_len" in sizes else {}
+    return ShapeQuestion(setting, path, step, cached, sizes, _value(setting, path, step, cached))
+
+
+def _value(setting: Setting, path: str, step: int | None, cached: bool) -> Value:
+    trees = setting.structure.trees
+    if not step:
+        tree = trees.train
+    elif trees.encode and path.startswith("encoder"):
+        tree = trees.encode
+    else:
+        tree = setting.blueprint().step_tree(step, cached)
+    return setting.structure.once((id(tree), path), lambda: find_value(tree, path))
+
+
+@dataclass
+class ShapeQuestion:
+    setting: Setting
+    path: str
+    step: int | None
+    cached: bool
+    sizes: dict[str, int]
+    value: Value
+
+    @property
+    def prompt(self) -> str:
+        cache = "with" if self.cached else "without"
+        when = (
+            f"At step {self.step} of inference, {cache} a KV cache, what" if self.step else "What"
+        )
+        return f"{when} is the shape of {describe(self.path, self.value)}?"
+
+    @property
+    def answer(self) -> str:
+        return f"({', '.join(str(axis(self.sizes)) for axis in self.value.axes)})"
+
+    @property
+    def working(self) -> tuple[str, ...]:
+        names = (plainly(axis, self.sizes).text() for axis in self.value.axes)
+        return (f"({', '.join(names)})" if self.value.axes else "a single number",)
+
+    def mark(self, text: str) -> Verdict:
+        verdicts = [self._mark_claim(claim) for claim in claims(text)]
+        return next((verdict for verdict in verdicts if not verdict.right), verdicts[0])
+
+    def _mark_claim(self, claim: str) -> Verdict:
+        plain, *others = readings(claim, flat=len(self.value.axes) == 1)
+        written = self._read(plain)
+        if self._fits(written, self.value.axes):
+            whole = len(written) == len(self.value.axes)
+            return Verdict(True, self.answer if whole else f"in full, {self.answer}")
+        if (merged := self._merged()) and self._fits(written, merged):
+            return Verdict(True, f"as the heads merged; before that, {self.answer}")
+        for other in others:
+            if self._fits(self._read(other), self.value.axes):
+                first, second = (f"({', '.join(axes)})" for axes in sorted((plain, other), key=len))
+                message = f"It is ambiguous: write {first} or {second}, whichever you mean."
+                return Verdict(False, message, "ambiguous")
+        return self._diagnose(written)
+
+    def _diagnose(self, written: Written) -> Verdict:
+        fitting = (slip for slip in self._slips() if self._fits(written, slip.axes, slip.exact))
+        if slip := next(fitting, None):
+            return Verdict(False, slip.hint, slip.kind)
+        numbers = [Polynomial.of(axis(self.sizes)) for axis in written]
+        return COINCIDENCE if self._fits(numbers, self.value.axes) else WRONG
+
+    def _slips(self) -> Iterator[Slip]:
+        if self.step and not self.path.startswith("encoder"):
+            yield from step_slips(self.value.axes, self._twin(), self.cached, self.setting.sizes)
+        shifted = not self.step and "tgt_len" in self.sizes
+        yield from shape_slips(self.value, self.path, self.sizes, shifted)
+
+    def _read(self, axes: Sequence[str]) -> Written:
+        used = {name for axis in self.value.axes for name in axis.names}
+        if "cross_attention" in self.path:  # which length it has is the whole question
+            used |= {"src_len", "tgt_len"}
+        elif not used & {"src_len", "tgt_len"}:
+            used.add("tgt_len" if self.path.startswith("decoder") else "src_len")
+        scope = Scope(self.sizes, frozenset(used), counts_layers=False)
+        return [scope.resolve(parse(axis)) for axis in axes]
+
+    def _fits(self, written: Written, axes: Axes, exact: bool = False) -> bool:
+        """Courses leave out the batch, or both the batch and the heads."""
+        spare = len(axes) - len(written)
+        left_out = [str(axis).rpartition("_")[2] for axis in axes[: max(spare, 0)]]
+        optional = [] if exact or isinstance(self.value, Weight) else ["batch", "heads"]
+        if spare < 0 or left_out != optional[:spare]:
+            return False
+        pairs = list(zip(written, axes[spare:], strict=True))
+        if any(mine(self.sizes) != true(self.sizes) for mine, true in pairs):
+            return False
+        return all(equivalent(mine, Polynomial.of(true), self.sizes) for mine, true in pairs)
+
+    def _merged(self) -> tuple[Formula, ...] | None:
+        """Courses say "context" both before and after the heads are put side by side."""
+        if not self.path.endswith("attention.context"):
+            return None
+        concat = self.path.removesuffix("context") + "concat"
+        return _value(self.setting, concat, self.step, self.cached).axes
+
+    def _twin(self) -> Axes | None:
+        """The same tensor if the step were run the other way, with a cache or without."""
+        try:
+            return _value(self.setting, self.path, self.step, not self.cached).axes
+        except InputError:  # only one of the two has it
+            return None

@@ -1,0 +1,163 @@
+"""A sheet as it is stored: settings, then sections of answers. See docs/sheets.md."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tracer import limits
+from tracer.config.files import PARSERS, Data, parse_data, parse_toml, read_text
+from tracer.config.schema import AXES, Config
+from tracer.config.spellings import canonical
+from tracer.config.values import read_value
+from tracer.errors import InputError, quote, suggest
+
+VERSION = 1
+LENGTHS = ("batch", "src_len", "tgt_len", "seq_len", "steps")
+SETTINGS: dict[str, Any] = {
+    **dict.fromkeys((*LENGTHS, "step", "version"), int),
+    **dict.fromkeys(("config", "source", "target", "prompt", "mode", "dtype", "fit"), str),
+    **dict.fromkeys(("title", "student", "name", "seed", "visibility"), str),
+    "kv_cache": bool,
+    "rounding": bool | tuple[str, ...],
+    "variants": bool,
+}
+TABLES = ("config", "set", "variants", "code", "points")  # every other table holds answers
+SECTIONS = (
+    *("shapes", "step_1", "cached_step_1", "params", "cost", "order", "sources", "masks"),
+    *("axes", "positions", "learned", "runs", "tokens"),
+)
+_SYNONYMS = {"model": "config", "shape": "shapes", "parameters": "params", "costs": "cost"}
+
+_KEY = r"""(?:[\w.\-\[\] ]|"[\w.\-\[\] ]*+"|'[\w.\-\[\] ]*+')++"""
+_LINE = re.compile(
+    rf"^[ \t]*+(?:\[(?P<table>[^\[\]=\n]*+)\][ \t]*+(?:#.*)?$|(?P<key>{_KEY})=[ \t]*+"
+    r"""(?P<value>"{3}(?s:.*?)(?:"{3}|\Z)|'{3}(?s:.*?)(?:'{3}|\Z)|.*))""",
+    re.MULTILINE,
+)
+
+
+class Sheet(NamedTuple):
+    settings: Data  # with the TABLES; config keys given at the top are under "set"
+    answers: list[tuple[str, object]]  # by SECTION.KEY, as spelled
+    faults: list[str]  # settings that can't be used: fatal, except in a submission
+    folder: Path = Path()  # where a relative path starts
+
+
+def read_sheet(source: Path | Mapping[str, object]) -> Sheet:
+    if isinstance(source, Mapping):
+        return _sheet(source, Path())
+    parser = PARSERS.get(source.suffix.lower(), parse_toml)
+    text = read_text(source)
+    return _sheet(parse_data(text, _parse_sheet if parser is parse_toml else parser), source.parent)
+
+
+def holds_work(path: Path, replacement: str) -> bool:
+    """Whether writing `replacement` over this file could lose someone's answers or points."""
+    is_toml = path.suffix.lower() == ".toml"
+    try:
+        if path.stat().st_size == 0 or read_text(path) == replacement:
+            return False
+        sheet = read_sheet(path)
+    except (InputError, OSError):
+        return is_toml  # a typing mistake makes a sheet no less precious
+    if not is_toml and sheet.faults:
+        return False  # some other JSON, such as a report
+    filled = not all(is_blank(answer) for _, answer in sheet.answers)
+    return (
+        filled or not sheet.answers or bool(sheet.settings.keys() & {"points", "variants", "code"})
+    )
+
+
+def is_blank(answer: object) -> bool:
+    return answer is None or (isinstance(answer, str) and not answer.strip(" \t\n?._…"))
+
+
+def split_name(name: str) -> tuple[str, str]:
+    """A question's section and key in one spelling: Step.3.Layers[0] gives step_3, layers.0."""
+    name = re.sub(r"\[(\d+)\]", r".\1", name.lower())
+    name = ".".join("_".join(part.replace("-", " ").split()) for part in name.split("."))
+    name = re.sub(r"^((?:cached_)?step)[._]?(?=\d)", r"\1_", name)
+    section, _, key = name.partition(".")
+    return _SYNONYMS.get(section, section), key
+
+
+def flatten(table: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _sheet(data: Mapping[str, object], folder: Path) -> Sheet:
+    sheet = Sheet({}, [], [], folder)
+    for spelling, value in data.items():
+        try:
+            _take(sheet, str(spelling), value)
+        except InputError as error:
+            sheet.faults.append(str(error))
+    if (version := sheet.settings.get("version", VERSION)) > VERSION:
+        raise InputError(f"it is a sheet of version {version}; update tracer to open it")
+    if len(sheet.answers) > limits.QUESTIONS:
+        raise InputError(f"it has more than the limit of {limits.QUESTIONS:,} answers")
+    return sheet
+
+
+def _take(sheet: Sheet, spelling: str, value: object) -> None:
+    key = _SYNONYMS.get(canonical(spelling), canonical(spelling))
+    if isinstance(value, Mapping) and key not in TABLES:
+        sheet.answers.extend(flatten(value, f"{spelling}."))
+    elif isinstance(value, Mapping):
+        if twice := sheet.settings.setdefault(key, {}).keys() & value.keys():
+            raise InputError(f"{min(twice)} is given twice; keep one")
+        sheet.settings[key] |= value
+    elif key in SETTINGS:
+        if SETTINGS[key] is str and type(value) is int:  # an id or a seed
+            value = str(value)
+        value = read_value(spelling, value, SETTINGS[key])
+        if sheet.settings.setdefault(key, value) != value:
+            raise InputError(f"{key} is given twice, and the two disagree; keep one")
+    elif key in (*AXES, *Config.__struct_fields__, "layers"):
+        _take(sheet, "set", {spelling: value})
+    elif value is not None or key not in SECTIONS:  # YAML reads an empty section as null
+        hint = suggest(key, [*SETTINGS, *AXES]) or "; answers go in a section, such as [shapes]"
+        raise InputError(f"unknown setting {quote(spelling)}{hint}")
+
+
+def _parse_sheet(text: str) -> Data:
+    """TOML, except that one careless answer doesn't spoil the file.
+
+    Each key is quoted, so that a path can be both an answer and the start of another. So is an
+    answer that lacks its quotes, such as (1, 8, 4, 2) or nothing at all.
+    """
+    table = ""
+
+    def mend(match: re.Match[str]) -> str:
+        nonlocal table
+        if match["table"] is not None:
+            table = canonical(match["table"].partition(".")[0].strip("\"' "))
+        if match["table"] is not None or table in (
+            "",
+            "model",
+            "config",
+            "set",
+            "variants",
+            "code",
+        ):
+            return match[0]
+        key = re.sub("[\"']", "", match["key"]).strip()
+        return f'"{key}" = {_quoted(match["value"])}'
+
+    return parse_toml(_LINE.sub(mend, text))
+
+
+def _quoted(value: str) -> str:
+    bare = value.partition("#")[0].strip()
+    if bare.startswith('"'):  # LaTeX's backslashes are not TOML's
+        return re.sub(r"(?<!\\)\\(?=cdot|mathrm)", r"\\\\", value)
+    if re.search("^'|[\"“”‘]|^\\[.*'", bare) or bare.startswith("{"):
+        return value
+    if bare.startswith("[") and bare.endswith(("[", ",")):  # an array that goes on
+        return value
+    return '"' + bare.replace("\\", "\\\\") + '"'
