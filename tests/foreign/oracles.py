@@ -13,8 +13,8 @@ MODELS = Path(__file__).parents[1] / "code" / "models"
 
 
 def small(target):
-    """One of the models in tests/code/models, alive and at small sizes."""
-    return build(load(f"{MODELS}/{target}")).module
+    """One of the models in tests/code/models, built at small sizes."""
+    return build(load(f"{MODELS}/{target}"))
 
 
 def flops(run):

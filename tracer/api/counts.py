@@ -96,9 +96,9 @@ def share_out(
     lengths = wanted - {"steps"} if "seq_len" in wanted else ()
     given = dict.fromkeys(lengths, sizes["seq_len"])
     given |= {name: size for name, size in sizes.items() if size is not None}
-    return {
-        model: {
-            n: size for n, size in given.items() if n in takes.get(model, ()) or n not in wanted
-        }
-        for model in models
+    shares = {
+        model: {n: size for n, size in given.items() if n in own or n not in wanted}
+        for model, own in takes.items()
     }
+    # What lengths a model in code has isn't known until it runs, so it is given those asked for.
+    return {model: shares.get(model, dict(sizes)) for model in models}

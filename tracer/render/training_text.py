@@ -33,7 +33,7 @@ def teacher_forcing(trace: Trace, width: int) -> Iterator[Line]:
 def mask_picture(trace: Trace, width: int) -> Iterator[Line]:
     masks = [node.attends for node in trace.whole.tree.walk() if node.attends]
     causal = [mask for mask in masks if mask.causal]
-    if not causal:
+    if not causal or (not trace.config and any(mask.windowed for mask in causal)):
         return
     length = trace.sizes[trace.plan.decoder_axis]
     size = min(length, MASK_SIZE)

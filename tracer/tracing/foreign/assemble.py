@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tracer.tracing.foreign.tape import Learned, Scope, Seen, Step, Tape, Width
 from tracer.tracing.terms import Formula
-from tracer.tracing.tree import Component, Kind, Matmul, Node, Value, Weight
+from tracer.tracing.tree import Component, Kind, Matmul, Node, Value, Weight, is_under
 
 _KINDS: dict[Component | None, Kind] = {
     "norms": "norm",
@@ -19,14 +19,14 @@ _CORE = ("q", "k", "v", "scores", "weights", "context")
 
 def assemble(tape: Tape) -> tuple[Node, tuple[Weight, ...]]:
     """The tree, and the parameters that the pass didn't use."""
-    assembler = _Assembler()
+    assembler = _Assembler(tape)
     tree = assembler.module(tape.root, inside=False)
-    unused = (weight for weight in tape.parameters if weight not in assembler.owners)
-    return tree, tuple(_weight(weight, weight.path, weight.dims) for weight in unused)
+    return tree, assembler.unused(tape.root)
 
 
 class _Assembler:
-    def __init__(self) -> None:
+    def __init__(self, tape: Tape) -> None:
+        self.tape = tape
         self.owners: dict[Learned, tuple[Scope, str]] = {}
 
     def module(self, scope: Scope, inside: bool) -> Node:
@@ -40,7 +40,18 @@ class _Assembler:
             node = replace(node, weights=weights, matmuls=sum(map(_matmuls, steps), ()))
         else:
             node = replace(node, children=self.children(scope, items, inside))
+        if scope.parent and self.tape.crashed and scope in self.tape.crashed.lineage():
+            note = "it crashed in here" if scope is self.tape.crashed else ""
+            node = replace(node, weights=node.weights + self.unused(scope), note=note)
         return replace(node, kind=_kind(scope, node.children, inside))
+
+    def unused(self, scope: Scope) -> tuple[Weight, ...]:
+        """The parameters of a module that nothing has read."""
+        own = (weight for weight in self.tape.parameters if is_under(weight.path, scope.path))
+        unread = [weight for weight in own if weight not in self.owners]
+        self.owners |= dict.fromkeys(unread, (scope, scope.path))
+        prefix = f"{scope.path}."
+        return tuple(_weight(w, w.path.removeprefix(prefix), w.dims) for w in unread)
 
     def children(self, scope: Scope, items: list[Scope | Step], inside: bool) -> tuple[Node, ...]:
         inside, names = inside or scope.component is not None, _Names(scope, items)
@@ -133,7 +144,7 @@ def _kind(scope: Scope, children: Sequence[Node], inside: bool) -> Kind:
     components = {step.component for step in scope.steps()}
     if not children:
         only = components.pop() if len(components) == 1 else None
-        return "value" if inside else _KINDS.get(only, "module")
+        return "value" if inside and scope.outputs else _KINDS.get(only, "module")
     holds_layers = any(node.kind == "layer" for child in children for node in child.walk())
     return "layer" if {"attention", "feed_forward"} <= components and not holds_layers else "module"
 
@@ -187,6 +198,7 @@ def _used(learned: Learned, step: Step) -> Weight:
             axes[free[-1 if width is step.output.width else 0]] = _axis(width.size, width)
     if step.looks_up and step.name:
         axes[0] = Formula.of(step.name)
-    has_rows = step.component == "embeddings" or any("vocab" in str(axis) for axis in axes)
+    is_input = step.component == "embeddings" and not step.work
+    has_rows = is_input or any("vocab" in str(axis) for axis in axes)
     is_table = has_rows and sum(size > 1 for size in dims) == 2
     return replace(weight, axes=tuple(axes), component=step.component or "other", table=is_table)

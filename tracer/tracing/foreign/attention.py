@@ -19,28 +19,25 @@ def written_out(second: Pairing, folded_heads: int) -> Attention | None:
     first, hidden = weights.pairing, weights.hidden
     if not first or hidden is None or not first.product.letters or first.step.name:
         return None
-    same_layout = first.step.output.dims == second.product.factors[index].shape == hidden.shape
+    same_layout = first.step.output.dims == second.shapes[index] == hidden.shape
     q = int(same_layout and first.product.letters[-1][keys] not in first.product.letters[1])
-
-    def operand(name: str, pairing: Pairing, factor: int) -> Step:
-        dims, axis = (
-            tuple(pairing.product.factors[factor].shape),
-            pairing.product.summed_axis(factor),
-        )
-        if name == "k" and axis == len(dims) - 2:  # it was transposed for the product
-            dims, axis = (*dims[:-2], dims[-1], dims[-2]), len(dims) - 1
-        is_last = (axis == len(dims) - 1) != (name == "v")
-        dims = _unfolded(dims, folded_heads)
-        return _operand(name, pairing.step.scope, dims, pairing.flows[factor], is_last)
-
-    q_k_v = operand("q", first, q), operand("k", first, 1 - q), operand("v", second, 1 - index)
+    factors = {"q": (first, q), "k": (first, 1 - q), "v": (second, 1 - index)}
+    rows = [_factor(name, *where, folded_heads) for name, where in factors.items()]
     for step in (first.step, second.step):
         step.output = step.output._replace(dims=_unfolded(step.output.dims, folded_heads))
         step.work = (_unfolded(step.work[0], folded_heads),)
-    mask = read_mask(hidden, keys if same_layout else -1)
+    mask = (None, False) if weights.is_guess else read_mask(hidden, keys if same_layout else -1)
     sides = first.flows[q].side, first.flows[1 - q].side
-    known = (None, False) if weights.is_guess else mask
-    return _laid_out(Attention(*q_k_v, first.step, second.step, sides, known))
+    return _laid_out(Attention(rows[0], rows[1], rows[2], first.step, second.step, sides, mask))
+
+
+def _factor(name: str, pairing: Pairing, index: int, folded_heads: int) -> Step:
+    dims, summed = pairing.shapes[index], pairing.product.summed_axis(index)
+    if name == "k" and summed == len(dims) - 2:  # it was transposed for the product
+        dims, summed = (*dims[:-2], dims[-1], dims[-2]), len(dims) - 1
+    ends_in_width = (summed == len(dims) - 1) != (name == "v")
+    dims = _unfolded(dims, folded_heads)
+    return _operand(name, pairing.step.scope, dims, pairing.flows[index], ends_in_width)
 
 
 def fused(

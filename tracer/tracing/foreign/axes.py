@@ -45,13 +45,22 @@ def name_axes(
         outputs=named("outputs", node.outputs),
         matmuls=named("matmuls", node.matmuls),
         children=tuple(name_axes(child, lengths, sizes, witnesses) for child in node.children),
-        attends=_clearest([node.attends, *(twin.attends for _, twin in twins)]),
+        attends=_clearest(node.attends, lengths, twins),
     )
 
 
-def _clearest(seen: list[Attends | None]) -> Attends | None:
-    """A mask can't be seen at one position, nor in a tensor too large to compute."""
-    return next((one for one in seen if one and one.causal is not None), None) or seen[0]
+def _clearest(
+    own: Attends | None, lengths: Lengths, twins: list[tuple[Lengths, Node]]
+) -> Attends | None:
+    """A mask can't be seen at one position, nor in a tensor too large to compute.
+
+    A short run shows that a longer one is causal, but not that it has no window.
+    """
+    for at, twin in reversed(twins) if own and own.causal is None else ():
+        is_longer = max(n for _, n in at[1:] or at) >= max(n for _, n in lengths[1:] or lengths)
+        if twin.attends and (twin.attends.causal or is_longer):
+            return twin.attends
+    return own
 
 
 def _named(value: V, sizes: Mapping[str, int], runs: list[tuple[Lengths, V]]) -> V:

@@ -175,7 +175,7 @@ def _with_head(call: Call) -> Call:
         return call
     for name in _HEADS:
         logits = _attempt(replace(call, head=name), inputs) if hasattr(call.module, name) else None
-        if logits is not None and logits.shape[-1] == vocab:
+        if logits is not None and logits.shape[-1] in call.vocabs.values():
             return replace(call, head=name)
     return call
 

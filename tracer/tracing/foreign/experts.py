@@ -7,34 +7,31 @@ from torch import nn
 
 from tracer.tracing.foreign.tape import Learned, Seen, Step
 
-
-def expert_lists(holder: nn.Module, count: int) -> list[nn.Module]:
-    """The lists of `count` parts that all have the same weights' shapes."""
-
-    def shapes(part: nn.Module) -> tuple[object, ...]:
-        return tuple((name, weight.shape) for name, weight in part.named_parameters())
-
-    lists = (m for m in holder.modules() if isinstance(m, nn.ModuleList | nn.ModuleDict))
-    return [m for m in lists if len(m) == count and len({*map(shapes, m.children())}) == 1]
+Stack = tuple[nn.Parameter, ...]  # one weight of every expert
 
 
-def stacked(
-    holder: nn.Module, count: int, learned: dict[int, Learned]
-) -> Iterator[tuple[nn.Parameter, Learned]]:
-    """Each parameter of the experts in `holder`, with the stack that it is, or is a slice of."""
-    for experts in expert_lists(holder, count):
-        for same in zip(*(expert.parameters() for expert in experts.children()), strict=True):
-            members = {learned.get(id(weight)) for weight in same}
-            if len(members) == count and len({weight.requires_grad for weight in same}) == 1:
-                first = learned[id(same[0])]
-                stack = Learned(first.path, (count, *first.dims), first.trainable, routed=True)
-                yield from ((weight, stack) for weight in same)
+def find_experts(holder: nn.Module, count: int) -> Iterator[tuple[nn.Module, list[Stack]]]:
+    """The lists of `count` equal parts in a module, and the parts with `count` stacked matrices."""
     for part in holder.modules():
         own = [w for w in part.parameters(recurse=False) if w.ndim > 1 and len(w) == count]
         if any(weight.ndim == 3 for weight in own):
-            for weight in own:
-                learned[id(weight)].routed = True
-                yield weight, learned[id(weight)]
+            yield part, [(weight,) for weight in own]
+        elif isinstance(part, nn.ModuleList | nn.ModuleDict) and _are_experts(part, count):
+            yield part, list(zip(*(expert.parameters() for expert in part.children()), strict=True))
+
+
+def _are_experts(parts: nn.Module, count: int) -> bool:
+    """They must be alike, and share nothing."""
+    each = [tuple((w.shape, w.requires_grad) for w in p.parameters()) for p in parts.children()]
+    is_alike = len(each) == count and len(set(each)) == 1
+    return is_alike and 0 < len(list(parts.parameters())) == count * len(each[0])
+
+
+def routed(stack: Stack, first: Learned) -> Learned:
+    if first.routed:  # this layer has run before
+        return first
+    dims = first.dims if len(stack) == 1 else (len(stack), *first.dims)
+    return Learned(first.path, dims, first.trainable, routed=True)
 
 
 def gather(step: Step, earlier: Step | None) -> Step:

@@ -80,12 +80,30 @@ def contained() -> Iterator[None]:
     sys.stdin, sys.argv = io.StringIO(), argv[:1]
     os.environ.setdefault(_NO_COMPILE, "1")
     try:
-        with redirect_stdout(_Nowhere()), warnings.catch_warnings(action="ignore"):
+        with _descriptor_muted(), redirect_stdout(_Nowhere()), warnings.catch_warnings(action="ignore"):
             yield
     finally:
         sys.stdin, sys.argv = stdin, argv
         if compiles:
             os.environ.pop(_NO_COMPILE, None)
+
+
+@contextmanager
+def _descriptor_muted() -> Iterator[None]:
+    """Child processes and sys.__stdout__ write past sys.stdout."""
+    if not (stream := sys.__stdout__) or stream.closed:
+        yield
+        return
+    stream.flush()
+    kept = os.dup(stream.fileno())
+    try:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+        yield
+    finally:
+        stream.flush()
+        os.dup2(kept, stream.fileno())
+        os.close(kept)
 
 
 class _Nowhere(io.StringIO):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tracer.tracing.foreign.masks import HIDDEN
 from tracer.tracing.foreign.products import Product
-from tracer.tracing.foreign.tape import Learned, Step, Width
+from tracer.tracing.foreign.tape import Dims, Learned, Step, Width
 
 NORMS = {"layer_norm", "rms_norm", "group_norm", "batch_norm", "instance_norm"}
 _STATISTICS = {"mean", "var", "std", "var_mean", "std_mean", "norm", "linalg_vector_norm"}
@@ -23,6 +23,7 @@ class Pairing(NamedTuple):
 
     step: Step
     product: Product
+    shapes: tuple[Dims, ...]
     flows: tuple["Flow", ...]
 
 
@@ -52,6 +53,7 @@ def handed_on(op: str, flows: Sequence[Flow], result: Tensor) -> Flow:
     data = [flow for flow in flows if flow.is_data]
     sides = frozenset().union(*(flow.sides for flow in data or flows))
     is_guess = any(flow.is_guess for flow in flows)
+    is_guess |= result.is_meta and not any(flow.is_data or flow.weights for flow in flows)
     if not (result.is_floating_point() or result.is_complex()):
         return Flow(sides=sides, is_guess=is_guess)
     learns = any(flow.learns for flow in flows) and op != "detach"

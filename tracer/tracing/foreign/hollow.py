@@ -49,6 +49,10 @@ def tensors_in(value: object) -> Iterator[Tensor]:
             yield from tensors_in(item)
 
 
+def operands(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    return [*tensors_in([args, [*kwargs.values()]])]
+
+
 def writes(name: str) -> bool:
     """Whether an operation changes the numbers in its first argument."""
     in_place = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
@@ -62,8 +66,9 @@ class Unallocated(Listener):
         if func in _ALLOCATIONS and args:
             shape = args[0] if isinstance(args[0], Sequence) else args
             if prod(shape) > _ALLOCATIONS[func]:
-                return torch.empty(*args, **kwargs | {"device": "meta"})
-        first = next(tensors_in([args, [*kwargs.values()]]), None)
+                kwargs["device"] = "meta"
+                return torch.empty(*args, **kwargs)
+        first = next(iter(operands(args, kwargs)), None)
         if writes(name) and first is not None and first.is_meta:
             return first
         return func(*args, **kwargs)
@@ -80,7 +85,7 @@ class ReadOnly(Listener):
         if func is F.embedding:
             kwargs["max_norm"] = None  # it rescales the rows that it reads
         if writes(name) or name == "__set__":
-            first = next(tensors_in([args, [*kwargs.values()]]), None)
+            first = next(iter(operands(args, kwargs)), None)
             if first is not None and first.untyped_storage().data_ptr() in self.storages:
                 return None if name == "__set__" else first
         return func(*args, **kwargs)
@@ -97,13 +102,13 @@ class Hollow(Listener):
         if name == "__get__":  # so that what the model makes on "its" device has values
             found = func(*args)
             return torch.device("cpu") if found == torch.device("meta") else found
-        given = [*tensors_in([args, [*kwargs.values()]])]
+        given = operands(args, kwargs)
         if name in ("size", "dim", "numel") or not (self.vast or any(t.is_meta for t in given)):
             return func(*args, **kwargs)
         args, kwargs = _each(_small_made_real, args), _each(_small_made_real, kwargs)
         if func is F.embedding and not args[0].is_meta:  # the meta device checks no bounds
-            F.embedding(args[0], torch.empty(len(args[1]), 0, device=args[0].device))
-        hollow = [t.is_meta for t in tensors_in([args, [*kwargs.values()]])]
+            F.embedding(args[0], torch.empty(len(args[1]), 1, device=args[0].device))
+        hollow = [t.is_meta for t in operands(args, kwargs) if t.ndim]  # a scalar may be an index
         if not self.vast and not any(hollow):
             return func(*args, **kwargs)
         if not self.vast and (quick := _imitation(func, args)) is not None:
@@ -121,8 +126,9 @@ class Hollow(Listener):
             return func(*args, **kwargs)
         if writes(name) and any(hollow):
             return args[0]
-        is_large = any(t.numel() > _LARGE for t in tensors_in(result))
-        if is_large and (self.vast or all(hollow)) and not writes(name):
+        size = max((tensor.numel() for tensor in tensors_in(result)), default=0)
+        stays_hollow = size > _LARGE if self.vast else all(hollow)
+        if stays_hollow and not writes(name):
             return result
         return _each(_stand_in, result) if any(hollow) else func(*args, **kwargs)
 

@@ -1,5 +1,6 @@
 """A Hugging Face family that we don't model, traced from transformers' own code for it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import transformers
@@ -34,7 +35,10 @@ def trace_family(name: str, unknown: UnknownFamily, request: Request, planner: P
         model = _build(family, unknown.data)
     built = Built(model, type(model).__name__, read_sizes(model), {})
     trace = trace_built(built, request, name, planner, _call(built))
-    if not trace.error and not any(node.attends for node in trace.whole.tree.walk()):
+    if not any(node.attends for node in trace.whole.tree.walk()):
+        if trace.error:
+            cause = f"{model.main_input_name} alone won't run it"
+            raise InputError(f"{name}: tracer doesn't model {family}, and {cause}. {trace.error}")
         raise InputError(f"{name}: {family} has no softmax attention, so it is not a Transformer")
     label = (
         f"tracer doesn't model the {family} family: this is {type(model).__name__} from "
@@ -44,26 +48,35 @@ def trace_family(name: str, unknown: UnknownFamily, request: Request, planner: P
 
 
 def _call(built: Built) -> Call:
-    """All of transformers' text models are called alike, so there is nothing to find out."""
+    """transformers' models are called alike, so there is nothing to find out."""
     model: Any = built.module
-    roles: dict[str, Role] = {"input_ids": "source"}
-    if model.config.is_encoder_decoder and "decoder_input_ids" in parameters(model.forward):
-        roles["decoder_input_ids"] = "target"
-    vocab = model.config.get_text_config().vocab_size
-    sides: tuple[Side, ...] = ("source", "target")[: len(roles)]
-    fixed = {"use_cache": False}
-    return Call(
-        model, roles, dict.fromkeys(sides, vocab), {}, 0, pad=built.sizes.get("pad"), fixed=fixed
-    )
+    config, first = model.config, model.main_input_name
+    if first == "pixel_values":
+        size = (
+            config.image_size
+            if isinstance(config.image_size, Sequence)
+            else [config.image_size] * 2
+        )
+        image = (config.num_channels, *size)
+        return Call(model, {first: "source"}, {"source": None}, {}, 0, signal=image)
+    roles: dict[str, Role] = {first: "source"}
+    vocabs: dict[Side, int | None] = {"source": config.get_text_config().vocab_size}
+    if config.is_encoder_decoder and "decoder_input_ids" in parameters(model.forward):
+        roles["decoder_input_ids"], vocabs["target"] = "target", vocabs["source"]
+    return Call(model, roles, vocabs, {}, 0, pad=built.sizes.get("pad"), fixed={"use_cache": False})
 
 
 def _build(family: str, data: dict[str, object]) -> Any:
-    config_class = transformers.CONFIG_MAPPING[family]
+    config_class: Any = transformers.CONFIG_MAPPING[family]
     model_class = _model_class(config_class, data.get("architectures"))
-    if model_class.main_input_name != "input_ids":
+    reads = model_class.main_input_name
+    # A vision model that is made of others may go to the hub for its backbone.
+    is_plain_image = not config_class.sub_configs and hasattr(config_class, "num_channels")
+    is_plain_image = is_plain_image and hasattr(config_class, "image_size")
+    if reads != "input_ids" and not (reads == "pixel_values" and is_plain_image):
         raise InputError(
-            f"tracer doesn't model {family}, and traces such a family only if it reads text; "
-            f"this reads {model_class.main_input_name}"
+            f"tracer doesn't model {family}, and can't make up its {reads}; "
+            "build it in a file with an adapter, and trace FILE.py:NAME"
         )
     plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
     with contained(), random_state_kept():

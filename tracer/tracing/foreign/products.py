@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from tracer.tracing.foreign.hollow import tensors_in
-
-Dims = tuple[int, ...]
+from tracer.tracing.foreign.tape import Dims
 
 UNCOUNTED = ("lstm", "gru", "rnn_", "bilinear", "conv_transpose", "flex_attention", "tensordot")
 """Operations with products inside them that are not counted."""

@@ -19,7 +19,7 @@ from tracer.tracing.foreign.flow import (
     keeps_width,
     normalises,
 )
-from tracer.tracing.foreign.hollow import Function, Listener, tensors_in, writes
+from tracer.tracing.foreign.hollow import Function, Listener, operands, tensors_in, writes
 from tracer.tracing.foreign.products import UNCOUNTED, Product, product
 from tracer.tracing.foreign.scopes import Scopes
 from tracer.tracing.foreign.tape import Learned, Seen, Step, Tape, Width
@@ -27,6 +27,7 @@ from tracer.tracing.foreign.tape import Learned, Seen, Step, Tape, Width
 _FIRST_ONLY = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
 _SHAPE_ONLY = ("new_", "zeros_like", "ones_like", "empty_like", "full_like", "randn_like")
 _SOFTMAX = {"softmax", "exp"}
+_CHOICES = {"topk", "argmax", "max"}
 _LOOKUPS = {"embedding", "getitem", "index_select"}
 
 
@@ -35,7 +36,7 @@ class Recorder(Listener):
         super().__init__()
         self.tape, self.scopes = tape, Scopes(model, tape.root, self.see)
         self.scopes.finish = self._claim_own_weights
-        self.flows: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self.flows: Any = WeakIdKeyDictionary()
         self.learned = {
             id(weight): Learned(path, tuple(weight.shape), weight.requires_grad)
             for path, weight in model.named_parameters()
@@ -44,6 +45,7 @@ class Recorder(Listener):
         self.failed: tuple[BaseException, str, list[tuple[int, ...]]] | None = None
         self._heads = 0  # while nn.MultiheadAttention runs, which folds them into the batch
         self._products = 0
+        self._attended = 0  # a bit for each product that ends an attention
         self._routed: dict[tuple[object, ...], Step] = {}
 
     def __torch_function__(
@@ -75,7 +77,7 @@ class Recorder(Listener):
     def run(self, func: Function, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func is torch.rand and args in (([],), ((),)):  # the coin that drops a layer
             return torch.ones(())
-        given = [*tensors_in([args, [*kwargs.values()]])]
+        given = operands(args, kwargs)
         if name == "dropout":
             return given[0]
         try:
@@ -95,8 +97,8 @@ class Recorder(Listener):
         flows = [self.flow(tensor) for tensor in given]
         if op.startswith(UNCOUNTED):
             self.tape.uncounted.add(op)
-        if op == "topk" and flows[0].is_data:
-            self._route(given[0].shape[-1], result.shape[-1])
+        if op in _CHOICES and flows[0].after and not flows[0].pairing and result.ndim:
+            self._route(flows[0], given[0].shape[-1], result.shape[-1] if op == "topk" else 1)
         if found := product(name, args, given, result):
             self.flows[result] = self._product(op, found, flows, result)
             return
@@ -134,7 +136,7 @@ class Recorder(Listener):
             return flow._replace(after=())
         if (is_norm := normalises(op, flows)) or (flow.is_data and weights):
             step = self._step("norm" if is_norm else op, data, output, weights)
-            step.after, step.comes_first = flow.after, not flow.behind
+            step.after, step.comes_first = flow.after, not flow.behind & self._attended
         return flow
 
     def _product(self, op: str, found: Product, flows: list[Flow], result: Tensor) -> Flow:
@@ -145,21 +147,21 @@ class Recorder(Listener):
         weights = tuple(dict.fromkeys(weight for own in flows for weight in own.weights))
         step = self._step(op, data or found.factors, output, weights)
         step.work, step.weighted, step.after = found.work, len(data) < 2, flow.after
-        step.comes_first = bool(data) and not flow.behind
+        step.comes_first = bool(data) and not flow.behind & self._attended
         step.gradients = min(sum(own.learns for own in factors), 2)
-        flow = self._past(flow, self._gathered(step))
+        pairing = None
         if len(data) == len(factors) == 2:
-            shapes = [tensor.to("meta") for tensor in found.factors]
-            pairing = Pairing(step, found._replace(factors=shapes), factors)
+            shapes = tuple(tuple(tensor.shape) for tensor in found.factors)
+            pairing = Pairing(step, found._replace(factors=()), shapes, factors)
             if attention := written_out(pairing, self._heads):
                 self.tape.attentions.append(attention)
-            else:
-                flow = flow._replace(pairing=pairing)
-        return flow
+                pairing = None
+        return self._past(flow, self._gathered(step))._replace(pairing=pairing)
 
     def _past(self, flow: Flow, step: Step) -> Flow:
         """What comes out of a product."""
         self._products += 1
+        self._attended |= (step.name == "context") << self._products
         behind, after = flow.behind | 1 << self._products, (step,) * flow.is_data
         return Flow(step.output.width, flow.sides, flow.is_data, flow.learns, (), behind, after)
 
@@ -188,14 +190,19 @@ class Recorder(Listener):
                 self._step("embedding", (), self.see(tensor), flow.weights)
                 self.flows[tensor] = flow._replace(weights=())
 
-    def _route(self, count: int, top_k: int) -> None:
+    def _route(self, choice: Flow, count: int, top_k: int) -> None:
         """The experts are in the module that chooses among them, or in the one around it."""
-        for holder, _ in self.scopes.open[:-3:-1]:
-            if found := list(experts.stacked(holder, count, self.learned)):
-                self.learned |= {id(weight): stack for weight, stack in found}
-                lists = experts.expert_lists(holder, count)
-                self.scopes.silent |= {part for parts in lists for part in parts.modules()}
+        for holder, scope in self.scopes.open[:-3:-1]:
+            found = experts.find_experts(holder, count)
+            waiting = {part: stacks for part, stacks in found if not self.scopes.ran(part, scope)}
+            for part, stacks in waiting.items():
+                self.scopes.silent |= set(part.modules()) - {holder}
+                for stack in stacks:
+                    whole = experts.routed(stack, self.learned[id(stack[0])])
+                    self.learned |= dict.fromkeys(map(id, stack), whole)
+            if waiting:
                 self.tape.routing = {"experts": count, "top_k": top_k}
+                self.tape.routers += [(step, scope) for step in choice.after]
                 return
 
     def _gathered(self, step: Step) -> Step:

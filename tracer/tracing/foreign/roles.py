@@ -21,6 +21,9 @@ def assign_roles(tape: Tape, source_stack: str) -> None:
     reads_tokens = any(step.looks_up for step in steps)
     head = _claim(_unclaimed(tape.result.after if tape.result and reads_tokens else ()), "output")
     sublayers += [("feed_forward", found) for step in steps if (found := _feed_forward(step))]
+    for router, scope in tape.routers:
+        routed = [step for step in scope.steps() if step.is_routed]
+        sublayers.append(("feed_forward", _claim([router, *routed], "feed_forward")))
     while head:  # and what leads up to it, such as a pooler
         head = _claim(_unclaimed(source for step in head for source in step.after), "output")
     for sublayer in sublayers:
@@ -92,9 +95,11 @@ def _by_company(step: Step, has_layers: bool) -> Component | None:
     is_vector = not step.work and all(len(w.dims) - w.routed == 1 for w in step.weights)
     if step.op == "norm" or (is_vector and _is_beside_a_norm(step)):
         return "norms"
+    if step.op == "embedding":
+        return "embeddings"
     if around := next((s.component for s in step.scope.lineage() if s.component), None):
         return around
-    if step.op == "embedding" or (step.weights and step.comes_first and has_layers):
+    if step.weights and step.comes_first and has_layers:
         return "embeddings"
     return step.after[0].component if is_vector and len(step.after) == 1 else None
 

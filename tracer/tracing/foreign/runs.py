@@ -28,8 +28,8 @@ def count_weights(module: torch.nn.Module) -> int:
 
 
 def record(call: Call, lengths: Mapping[str, int], training: bool) -> Tape:
-    """`lengths` has the batch, and then a length for each input."""
-    batch, *sides = lengths.values()
+    batch, source = lengths["batch"], lengths.get("src_len") or lengths.get("seq_len", 1)
+    sides = source, lengths.get("tgt_len", 0)
     if (tokens := batch * max(sides)) > MOST_TOKENS:
         raise InputError(
             f"{tokens:,} positions in one pass is over the limit of {MOST_TOKENS:,} for a model "
@@ -62,6 +62,7 @@ def _listen(call: Call, inputs: Inputs, tape: Tape) -> None:
         tape.root.outputs = (tape.result.output,) if tape.result else ()
     except FAILURES as error:
         tape.error = _report(error, recorder)
+        tape.crashed = recorder.scopes.crash[1] if recorder.scopes.crash[0] is error else None
     tape.parameters = list(dict.fromkeys(recorder.learned.values()))
 
 

@@ -1,5 +1,6 @@
 """Follow which module is running, and give each call a path under its caller's."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from tracer.tracing.foreign.calling import floats
-from tracer.tracing.foreign.hollow import tensors_in
+from tracer.tracing.foreign.hollow import operands, tensors_in
 from tracer.tracing.foreign.preserve import submodules
 from tracer.tracing.foreign.tape import Scope, Seen
 
@@ -20,6 +21,7 @@ class Scopes:
         self.open: list[tuple[nn.Module, Scope]] = [(model, root)]
         self.silent: set[nn.Module] = {model}  # their work counts as their caller's
         self.finish: Callable[[nn.Module, object], None] = lambda *_: None
+        self.crash: tuple[BaseException | None, Scope | None] = None, None  # the latest
         self._see = see
         self._paths = {part: path for path, part in submodules(model).items()}
         self._names: dict[nn.Module, dict[nn.Module, list[str]]] = {}
@@ -28,6 +30,10 @@ class Scopes:
     @property
     def current(self) -> Scope:
         return self.open[-1][1]
+
+    def ran(self, part: nn.Module, scope: Scope) -> bool:
+        """Whether this call has already called a module in `part`."""
+        return any(self._calls[scope, module] for module in part.modules())
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -42,7 +48,7 @@ class Scopes:
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if module in self.silent:
             return
-        given = dict.fromkeys(tensors_in([args, [*kwargs.values()]]))
+        given = dict.fromkeys(operands(args, kwargs))
         scope = Scope(self._path(module), self.current, tuple(map(self._see, given)))
         self.current.items.append(scope)
         self.open.append((module, scope))
@@ -50,6 +56,8 @@ class Scopes:
     def _leave(self, module: nn.Module, _: object, output: object) -> None:
         if module in self.silent or self.open[-1][0] is not module:
             return
+        if (error := sys.exception()) and error is not self.crash[0] and output is None:
+            self.crash = error, self.current
         self.finish(module, output)
         returned = [*floats(output)][:1] or [*tensors_in(output)][:1]
         self.open.pop()[1].outputs = tuple(map(self._see, returned))

@@ -31,9 +31,13 @@ _EXTRAS: dict[str, Role] = {
 }
 
 
+class CannotCall(InputError):
+    """No call that we tried both ran and gave logits that we can read."""
+
+
 def cannot_call(built: Built, reason: str) -> InputError:
     """The refusal that comes with an adapter to fill in."""
-    return InputError(
+    return CannotCall(
         f"can't work out how to call {built.name}: {reason}. Add this to the file, fill in the "
         "dots, and name Adapter instead:\n\n"
         "class Adapter(torch.nn.Module):\n"

@@ -4,6 +4,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
+from tracer.errors import InputError
 from tracer.tracing.foreign.assemble import assemble
 from tracer.tracing.foreign.axes import Witness, name_axes
 from tracer.tracing.foreign.calling import Call
@@ -13,8 +14,9 @@ from tracer.tracing.foreign.folding import folded
 from tracer.tracing.foreign.hollow import Hollow
 from tracer.tracing.foreign.roles import assign_roles
 from tracer.tracing.foreign.runs import is_hollow, record
+from tracer.tracing.foreign.signature import CannotCall, candidates
 from tracer.tracing.foreign.widths import name_sizes
-from tracer.tracing.plan import Outline, Request
+from tracer.tracing.plan import Outline, Request, option
 from tracer.tracing.tree import Node, Weight
 
 _WITNESSES = ((2, 4, 3), (5, 7, 5))  # batch, source and target: no two grow in the same ratio
@@ -34,10 +36,12 @@ class Subject:
     def __init__(self, built: Built, training: bool, call: Call | None = None) -> None:
         self.built, self.training = built, training
         self.call = call = call or _find_call(built, training)
-        self.axes = ("batch", "src_len", "tgt_len") if call.two_stacks else ("batch", "seq_len")
+        axes = ("batch", "src_len", "tgt_len") if call.two_stacks else ("batch", "seq_len")
+        self.fixed = axes[1] if call.signal else ""  # an image or a sound has its own length
+        self.axes = [axis for axis in axes if axis != self.fixed]
         self.is_part = call.vocabs[call.last] is None and not call.signal
         self.is_causal = call.two_stacks or bool(call.causal)
-        lengths = [dict(zip(self.axes, sizes, strict=False)) for sizes in _WITNESSES]
+        lengths = [{axis: sizes[axes.index(axis)] for axis in self.axes} for sizes in _WITNESSES]
         runs = [self._run(own) for own in lengths]
         self.witnesses = [Witness.of(run.tree, own) for run, own in zip(runs, lengths, strict=True)]
         self.sample = runs[0]
@@ -50,7 +54,10 @@ class Subject:
 
     def outline(self, request: Request) -> Outline:
         """A stated limit bounds the lengths that we choose. Those asked for are simply tried."""
-        asked = any(getattr(request, option) for option in _LENGTH_OPTIONS)
+        asked = [name for name in _LENGTH_OPTIONS if getattr(request, name)]
+        for name in asked if self.fixed else ():
+            if not self.call.two_stacks or name in ("src_len", "source"):
+                raise InputError(f"{option(name)} doesn't apply: this model's input has one size")
         longest = 0 if asked else self.built.sizes.get("max_len", 0)
         lengths = dict.fromkeys(self.axes[1:], longest)
         return Outline(lengths, self.generates, self.sample.sizes.values())
@@ -59,8 +66,12 @@ class Subject:
         """A pass at these lengths, with its axes named and its layers folded."""
         run = self._run(lengths)
         sizes = self.sample.sizes | run.sizes
-        tree = name_axes(run.tree, tuple(lengths.items()), sizes, self.witnesses)
-        return run._replace(tree=folded(tree), sizes=sizes | lengths)
+        tree = folded(name_axes(run.tree, tuple(lengths.items()), sizes, self.witnesses))
+        values = (v for n in tree.walk() for v in (*n.inputs, *n.outputs, *n.weights, *n.matmuls))
+        axes = {axis for value in (*values, *run.unused) for axis in value.axes}
+        confirmed = {"top_k"}.union(*(axis.names for axis in axes))
+        sizes = {name: size for name, size in sizes.items() if name in confirmed}
+        return run._replace(tree=tree, sizes=lengths | sizes)
 
     def _run(self, lengths: dict[str, int]) -> Run:
         tape = record(self.call, lengths, self.training)
@@ -80,6 +91,13 @@ def _find_call(built: Built, training: bool) -> Call:
             call = find_call(built)
     except ForwardCrash as crash:  # run it all the same, to show how far it gets
         return crash.call
+    except CannotCall:  # a trace needn't understand the output, so a loss alone will do
+        unmasked = (c for c in candidates(built) if not any(mask.required for mask in c.masks))
+        sizes = dict(zip(("batch", "src_len", "tgt_len"), _WITNESSES[0], strict=True))
+        for call in unmasked:
+            if not record(call, sizes, training).error:
+                return call
+        raise
     optional = {name for name, p in parameters(call.module.forward).items() if p.default is None}
     roles = {n: role for n, role in call.roles.items() if role != "labels" or n not in optional}
     return call if training else replace(call, roles=roles)  # inference has no labels

@@ -62,7 +62,7 @@ class Step:
     gradients: int = 0
     after: tuple["Step", ...] = ()  # the products that its data comes straight from
     readers: list["Step"] = field(default_factory=list)  # the projections that come straight after
-    comes_first: bool = False  # no product lies between the input and it
+    comes_first: bool = False  # no attention lies between the input and it
     looks_up: str = ""  # the side whose tokens it embeds
     name: str = ""  # of its row, if it has a part to play
     component: Component | None = None
@@ -113,5 +113,7 @@ class Tape:
     attentions: list[Attention] = field(default_factory=list)
     result: Step | None = None  # what the model returned
     routing: dict[str, int] = field(default_factory=dict)  # experts and top_k
+    routers: list[tuple[Step, Scope]] = field(default_factory=list)  # and where the experts run
     uncounted: set[str] = field(default_factory=set)
     error: str = ""
+    crashed: Scope | None = None  # the innermost call that the error ended

@@ -37,6 +37,7 @@ def trace_code(
     name: str = "",
 ) -> Trace:
     """`target` is a class, a function that builds a model, or a module."""
+    target = getattr(target, "_orig_mod", target)  # what torch.compile was given
     built = _build(target, args)
     name = name or built.name
     if not built.live and is_hollow(built.module) and count_weights(built.module) <= _AFFORDABLE:
@@ -85,7 +86,10 @@ def _runs(subject: Subject, plan: Plan, request: Request) -> Iterator[tuple[int,
     """One for each step that is shown, up to the first that crashes; or else one, as step 0."""
     for step in steps_to_show(plan.steps, request.step) or [0]:
         grown = {plan.decoder_axis: plan.length_at(step)} if step else {}
-        yield step, (run := subject.run(plan.lengths | grown))
+        run = subject.run(plan.lengths | grown)
+        if run.error and step:
+            run = run._replace(error=f"{run.error}\nThis was at step {step:,}.")
+        yield step, run
         if run.error:
             return
 
@@ -128,7 +132,7 @@ def _notes(subject: Subject, request: Request, run: Run, passes: tuple[Pass, ...
         yield f"{loose:,} weights are not registered, so they are neither counted nor trained."
     yield from (f"FLOPs leave out the products inside {op}." for op in sorted(run.uncounted))
     if passes[0].name == "encode":
-        yield "Its forward pass encodes the source anew each time; a decoding loop needn't."
+        yield "The encoder is shown as a decoding loop runs it; forward itself runs it every time."
     if request.mode == "infer" and not subject.generates:
         yield "There are no steps: this model predicts no next token to feed back."
 

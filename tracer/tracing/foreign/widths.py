@@ -21,6 +21,7 @@ def name_sizes(tape: Tape) -> dict[str, int]:
     sizes = {name: min(own) for name, own in found.items() if len(own) == 1} | tape.routing
     named = [(Formula.of(name), width) for name, width in widths]
     named += [pair for attention in tape.attentions for pair in _projected(attention, sizes)]
+    named += [(Formula.of("experts"), w) for step, _ in tape.routers if (w := step.output.width)]
     named += _logits(steps, "vocab" if "vocab" in sizes else "tgt_vocab")
     for formula, width in named:
         if formula.names <= sizes.keys() and formula(sizes) == width.size:
@@ -62,18 +63,29 @@ def _heads(attention: Attention, lengths: dict[str, int]) -> Iterator[tuple[str,
     q, k, v = (step.output for step in (attention.q, attention.k, attention.v))
     if not (q.hints and k.hints and v.hints):
         return
-    axes = {"source": "seq_len" if "seq_len" in lengths else "src_len", "target": "tgt_len"}
-    for name, seen, side in zip(("heads", "kv_heads"), (q, k), attention.sides, strict=True):
-        heads, rest = divmod(prod(seen.dims[:-1]), lengths["batch"] * lengths[axes[side]])
-        if not rest and (heads > 1 or len(seen.dims) > 3):
-            yield name, heads
+    keys = attention.context.work[0][-1]
+    queries = keys if len(set(attention.sides)) == 1 else lengths.get("tgt_len", keys)
+    heads, shared = (
+        prod(s.dims[:-1]) // (lengths["batch"] * n or 1) for s, n in ((q, queries), (k, keys))
+    )
+    if heads > 1 or len(q.dims) > 3:
+        yield "heads", heads
+    for step in attention.k.after:  # most models repeat shared keys before the product
+        if (
+            step.name == "k_proj"
+            and step.output.dims[-1] % k.dims[-1] == 0
+            and len(step.output.dims) < 4
+        ):
+            shared = step.output.dims[-1] // k.dims[-1]
+    if shared < heads:
+        yield "kv_heads", shared
     yield from (("d_k", q.dims[-1]), ("d_v", v.dims[-1]))
 
 
 def _projected(attention: Attention, sizes: dict[str, int]) -> Iterator[tuple[Formula, Width]]:
     """The widths that are split into heads, and that they are merged into."""
     heads = Formula.of("heads" if "heads" in sizes else 1)
-    shared = Formula.of("kv_heads") if sizes.get("kv_heads") != sizes.get("heads") else heads
+    shared = Formula.of("kv_heads") if "kv_heads" in sizes else heads
     d_k, d_v = Formula.of("d_k"), Formula.of("d_v")
     parts = {"q": heads * d_k, "k": shared * d_k, "v": shared * d_v}
     for step in (*attention.q.after, *attention.k.after, *attention.v.after):
