@@ -101,6 +101,6 @@ def test_the_example_notebook_runs_and_its_results_show_themselves(tmp_path):
     NotebookClient(notebook, timeout=120, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [out.get("data", {}) for cell in notebook.cells for out in cell.get("outputs", ())]
     shown = [data for data in outputs if "text/html" in data]
-    for wanted in ("120,901,632 parameters", "[START] la neige fond", "forward pass", "transpos"):
+    for wanted in ("120,901,632 parameters", "[START] la neige fond", "forward pass", "1 failed"):
         assert any(wanted in data["text/plain"] for data in shown), wanted
     assert any("Cross-attention" in data.get("image/svg+xml", "") for data in outputs)

@@ -142,6 +142,9 @@ def test_the_input_the_mask_and_the_cache_grow(browser):
 def test_a_window_hides_old_keys(browser):
     browser.open("gpt2", "--set", "window.size=2", "--seq-len", 3)
     assert browser.each(".mask i", "+e.matches('.seen')") == [1, 0, 0, 1, 1, 0, 0, 1, 1]
+    browser.switch_to("infer")
+    browser.tick("cached")
+    assert len(browser.texts(".slots i")) == 2
 
 
 def test_lengths_stop_at_max_len(browser):
@@ -215,6 +218,14 @@ def test_someones_own_module_keeps_the_sizes_that_it_ran_with(browser, mode):
     if mode == "infer":
         browser.go_to_step(2)
     assert_shows(browser, *options, *["--step=2"] * (mode == "infer"))
+
+
+def test_a_module_that_crashes_is_shown_as_far_as_it_got(browser, tmp_path):
+    source = (ROOT / "examples" / "buggy_gpt.py").read_text()
+    (file := tmp_path / "broken.py").write_text(source.replace("q @ k.mT", "q @ k"))
+    browser.open(f"{file}:GPT")
+    assert "q @ k" in browser.find("header .problem").text
+    assert browser.texts("#tree .row")
 
 
 @pytest.fixture(scope="module")

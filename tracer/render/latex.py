@@ -32,9 +32,9 @@ _ACCENTS = dict(
 def latex(table: Table) -> str:
     tabulars = [text for part in _side_by_side(table) for text in _tabulars(part)]
     if table.title:
-        title = rf"\noindent{{\raggedright\bfseries {_prose(table.title)}\par}}\nopagebreak"
+        title = rf"\noindent{{\raggedright\bfseries {latex_text(table.title)}\par}}\nopagebreak"
         tabulars[0] = f"{title}\\smallskip\n{tabulars[0]}"
-    notes = [rf"{{\footnotesize\raggedright {_prose(note)}\par}}" for note in table.notes]
+    notes = [rf"{{\footnotesize\raggedright {latex_text(note)}\par}}" for note in table.notes]
     return "\n".join([*tabulars, *notes, r"\bigskip"]) + "\n"
 
 
@@ -121,10 +121,10 @@ def _cell(page: int, text: str, width: float, align: str) -> str:
         return indent + spaced
     ragged = r"\raggedright" if align == "l" else r"\raggedleft"
     box = rf"\parbox[t]{{{width / page:.3f}\linewidth}}"
-    return rf"{box}{{{ragged} {indent}{_prose(text.strip(), '×·')}\strut}}"
+    return rf"{box}{{{ragged} {indent}{latex_text(text.strip(), '×·')}\strut}}"
 
 
-def _prose(text: str, after: str = "") -> str:
+def latex_text(text: str, after: str = "") -> str:
     """Text that may wrap: at spaces, after these signs, and inside a word that is too long."""
     text = "".join(c + _BREAK * (c in after) for c in safe(text))
     long = rf"[^ {_BREAK}]{{{NARROWEST + 2},}}"

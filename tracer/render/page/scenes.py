@@ -56,7 +56,7 @@ def variants(trace: Trace) -> Iterator[Trace]:
 def scene(trace: Trace, pool: Pool) -> Json:
     run = trace.focus
     flops = {name: run.tree.flop_formula(keep) for name, keep in FLOP_COMPONENTS.items()}
-    cache = [node for node in run.tree.walk() if node.kind == "cache"]
+    held = run.tree.cache_formula()
     return {
         "mode": trace.mode,
         "cached": trace.request.kv_cache,
@@ -67,8 +67,9 @@ def scene(trace: Trace, pool: Pool) -> Json:
         "passes": [_pass(trace, shown, pool) for shown in trace.shown],
         "flops": {name: pool.formula(formula) for name, formula in flops.items() if formula},
         "masks": list(_masks(run.tree, pool)),
-        "cache": list({(_within(node), pool.value(node.outputs[0])): 0 for node in cache}),
-        "cacheBytes": pool.formula(run.tree.cache_formula() * BYTES[trace.request.dtype]),
+        "cache": list(dict.fromkeys(_cache(run.tree, pool))),
+        "cacheLength": "kv_len" if "kv_len" in held.names else "win_len",
+        "cacheBytes": pool.formula(held * BYTES[trace.request.dtype]),
         "words": _words(trace),
     }
 
@@ -112,8 +113,12 @@ def _masks(tree: Node, pool: Pool) -> Iterator[Json]:
             yield {"scores": pool.value(value), "window": window}
 
 
-def _within(node: Node) -> str:
-    return ".".join(node.path.split(".")[-2:])
+def _cache(tree: Node, pool: Pool) -> Iterator[tuple[str, int]]:
+    for node in tree.walk():
+        if attends := node.attends:
+            kind = "cross" if attends.cross else "windowed" if attends.windowed else "self"
+            held = (child for child in node.children if child.kind == "cache")
+            yield from ((f"{kind}: {each.name}", pool.value(each.outputs[0])) for each in held)
 
 
 def _words(trace: Trace) -> list[str]:

@@ -14,7 +14,9 @@ function drawDiagram() {
     label.removeAttribute("textLength");
     label.replaceChildren(...shapeRuns(label.dataset.shape).map(tspan));
   }
-  for (const label of labels.filter((label) => label.getComputedTextLength() > label.dataset.room)) {
+  for (const label of labels.filter(
+    (label) => label.getComputedTextLength() > label.dataset.room,
+  )) {
     label.setAttribute("textLength", label.dataset.room);
     label.setAttribute("lengthAdjust", "spacingAndGlyphs");
   }
@@ -29,14 +31,17 @@ function tspan([text, className]) {
   return element;
 }
 
-// Mark the smallest box or frame that holds the part.
+// Mark the smallest box or frame that holds the part, or else the boxes that it is made of.
 function highlight(path) {
   const boxes = [...diagram.querySelectorAll("[data-path]")];
   const holders = boxes.map((box) => box.dataset.path).filter((own) => isUnder(path, own));
   const smallest = holders.sort((a, b) => b.length - a.length)[0];
-  for (const box of boxes) box.ariaPressed = box.dataset.path === smallest;
+  for (const box of boxes) {
+    box.ariaPressed = smallest ? box.dataset.path === smallest : isUnder(box.dataset.path, path);
+  }
   // On a narrow screen the diagram scrolls sideways.
-  const centre = (element) => element.getBoundingClientRect().x + element.getBoundingClientRect().width / 2;
+  const centre = (element) =>
+    element.getBoundingClientRect().x + element.getBoundingClientRect().width / 2;
   const marked = diagram.querySelector("[aria-pressed=true]");
   if (marked) diagram.scrollLeft += centre(marked) - centre(diagram);
 }

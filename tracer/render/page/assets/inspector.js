@@ -3,7 +3,9 @@
 function inspect(part) {
   const each = isFolded(part) ? `, in each of ${commas(pool[part.layers].length)} layers` : "";
   const tensors = [
-    ...part.inputs.map(([shape, source]) => tensorRow("in", shape, source && `from ${near(part.move(source), part)}`)),
+    ...part.inputs.map(([shape, source]) =>
+      tensorRow("in", shape, source && `from ${near(part.move(source), part)}`),
+    ),
     ...part.outputs.map((shape) => tensorRow("out", shape)),
   ];
   const weights = [...weightRows(part, part)];
@@ -36,11 +38,15 @@ function* weightRows(part, top) {
   for (const { name, shape, shares, frozen } of part.weights.map((index) => pool[index])) {
     const count = commas(pool[shape].reduce((size, axis) => size * evaluate(axis), 1n));
     const remark = shares ? `counted at ${part.move(shares)}` : frozen ? `${count}, frozen` : count;
-    const owner = /^[Wb]_/.test(name) && top.kind !== "layer" ? "" : part.path.replace(top.path, "").replace(/^\./, "");
+    const owner =
+      /^[Wb]_/.test(name) && top.kind !== "layer"
+        ? ""
+        : part.path.replace(top.path, "").replace(/^\./, "");
     yield tensorRow(owner ? `${owner}.${name}` : name, shape, remark);
   }
   if (part.kind === "stack") return;
-  for (const child of childrenOf(part)) if (!pool[child.layers].length) yield* weightRows(child, top);
+  for (const child of childrenOf(part))
+    if (!pool[child.layers].length) yield* weightRows(child, top);
 }
 
 function working(title, formula, id) {

@@ -20,13 +20,21 @@ function offer(select, values) {
 
 function drawHeads() {
   const maps = data.maps.filter((map) => map.kind === byId("map-kind").value);
-  offer(byId("map-layer"), maps.map((map) => map.layer));
+  offer(
+    byId("map-layer"),
+    maps.map((map) => map.layer),
+  );
   const map = maps[byId("map-layer").selectedIndex];
   const grids = new Map(map.heads.map((number, index) => [`head ${number}`, map.weights[index]]));
   if (grids.size > 1) grids.set("mean", meanOf(map.weights));
   if (!grids.has(head)) head = [...grids.keys()].at(-1);
   const choice = ([name, grid]) => {
-    const input = Object.assign(make("input"), { type: "radio", name: "head", value: name, checked: name === head });
+    const input = Object.assign(make("input"), {
+      type: "radio",
+      name: "head",
+      value: name,
+      checked: name === head,
+    });
     input.addEventListener("change", () => drawMap(map, grids.get((head = name))));
     return make("label", "", input, thumbnail(grid), name);
   };
@@ -35,7 +43,8 @@ function drawHeads() {
 }
 
 function meanOf(grids) {
-  const mean = (query, key) => grids.reduce((sum, grid) => sum + grid[query][key], 0) / grids.length;
+  const mean = (query, key) =>
+    grids.reduce((sum, grid) => sum + grid[query][key], 0) / grids.length;
   return grids[0].map((row, query) => row.map((_, key) => mean(query, key)));
 }
 
@@ -55,12 +64,23 @@ function thumbnail(grid) {
 function drawMap({ queries, keys }, grid) {
   const numbered = keys.length <= NUMBERED;
   const cell = (query) => (weight, key) => {
-    const element = make("td", weight > 0.7 ? "hot" : "", numbered && weight >= 0.005 && (100 * weight).toFixed(0));
+    const element = make(
+      "td",
+      weight > 0.7 ? "hot" : "",
+      numbered && weight >= 0.005 && (100 * weight).toFixed(0),
+    );
     element.title = `${queries[query]} → ${keys[key]}: ${weight.toFixed(4)}`;
     element.style.setProperty("--share", `${100 * weight}%`);
     return element;
   };
-  const top = make("tr", "keys", make("th"), keys.map((key) => make("th", "", make("span", "", key))));
-  const body = grid.map((row, query) => make("tr", "", make("th", "", queries[query]), row.map(cell(query))));
+  const top = make(
+    "tr",
+    "keys",
+    make("th"),
+    keys.map((key) => make("th", "", make("span", "", key))),
+  );
+  const body = grid.map((row, query) =>
+    make("tr", "", make("th", "", queries[query]), row.map(cell(query))),
+  );
   byId("map").replaceChildren(make("table", numbered ? "numbered" : "", top, body));
 }

@@ -9,8 +9,12 @@ function drawRun() {
   const reads = scene.step || (state.mode === "train" && scene.masks.length);
   byId("run").hidden = !reads;
   if (!reads) return;
-  const length = Number(scene.step ? evaluate(data.lengthAtStep, chosenSizes()) : sizes[data.decoderAxis]);
-  const shown = scene.step ? range(Math.max(length - SHOWN, 0), length) : range(0, Math.min(length, SHOWN));
+  const length = Number(
+    scene.step ? evaluate(data.lengthAtStep, chosenSizes()) : sizes[data.decoderAxis],
+  );
+  const shown = scene.step
+    ? range(Math.max(length - SHOWN, 0), length)
+    : range(0, Math.min(length, SHOWN));
   byId("run").replaceChildren(
     scene.step ? stepCard(shown, length) : teacherCard(shown, length),
     ...scene.masks.map((mask) => maskCard(mask, shown, length)),
@@ -26,9 +30,15 @@ function wordAt(position) {
   const given = longer || resized ? undefined : scene.words[position];
   if (given !== undefined) return given;
   if (axis === "tgt_len") {
-    return position === 0 ? marks.start : !scene.step && position === state.tgt_len ? marks.end : `y${position}`;
+    return position === 0
+      ? marks.start
+      : !scene.step && position === state.tgt_len
+        ? marks.end
+        : `y${position}`;
   }
-  return scene.step && position >= state.seq_len ? `y${position - state.seq_len + 1}` : `x${position + 1}`;
+  return scene.step && position >= state.seq_len
+    ? `y${position - state.seq_len + 1}`
+    : `x${position + 1}`;
 }
 
 const token = (position, className = "") => make("span", `token ${className}`, wordAt(position));
@@ -36,7 +46,12 @@ const token = (position, className = "") => make("span", `token ${className}`, w
 function teacherCard(shown, length) {
   const row = (name, shift) => {
     const cells = [...shown.map((n) => token(n + shift)), ...(length > SHOWN ? ["…"] : [])];
-    return make("tr", "", make("th", "", name), cells.map((cell) => make("td", "", cell)));
+    return make(
+      "tr",
+      "",
+      make("th", "", name),
+      cells.map((cell) => make("td", "", cell)),
+    );
   };
   return card(
     "Teacher forcing",
@@ -64,10 +79,17 @@ function maskCard({ scores, window }, shown, length) {
     const seen = key <= query && query - key < (window ?? Infinity);
     return make("i", !seen ? "" : query < length - queries ? "earlier" : "seen");
   };
-  const grid = make("div", "mask", shown.flatMap((query) => shown.map((key) => cell(query, key))));
+  const grid = make(
+    "div",
+    "mask",
+    shown.flatMap((query) => shown.map((key) => cell(query, key))),
+  );
   Object.assign(grid, { role: "img", ariaLabel: "Each query sees itself and earlier keys" });
   grid.style.setProperty("--size", shown.length);
-  grid.style.setProperty("--last", Math.min(SHOWN, length + (scene.step ? state.steps - state.step : 0)));
+  grid.style.setProperty(
+    "--last",
+    Math.min(SHOWN, length + (scene.step ? state.steps - state.step : 0)),
+  );
   const remarks = [
     make("p", "", "scores ", shapeOf(scores)),
     remark("Rows are queries, columns keys; a filled cell is seen."),
@@ -80,11 +102,17 @@ function maskCard({ scores, window }, shown, length) {
 
 function cacheCard(shown) {
   const fresh = (position) => state.step === 1 || position === shown.at(-1);
-  const slots = shown.map((position) => make("i", fresh(position) ? "seen" : "earlier"));
-  const held = scene.cache.map(([name, shape]) => make("tr", "", make("th", "", name), make("td", "", shapeOf(shape))));
-  const bytes = Object.assign(make("b", "", commas(evaluate(scene.cacheBytes))), { id: "cache-bytes" });
+  const slots = shown
+    .slice(-Number(sizes[scene.cacheLength]))
+    .map((position) => make("i", fresh(position) ? "seen" : "earlier"));
+  const held = scene.cache.map(([name, shape]) =>
+    make("tr", "", make("th", "", name), make("td", "", shapeOf(shape))),
+  );
+  const bytes = Object.assign(make("b", "", commas(evaluate(scene.cacheBytes))), {
+    id: "cache-bytes",
+  });
   return card(
-    "KV cache",
+    "KV cache, of all the layers",
     make("p", "slots", make("span", "", slots), make("span", "", bytes, ` bytes in ${data.dtype}`)),
     make("table", "", held),
   );

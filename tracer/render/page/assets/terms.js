@@ -1,7 +1,9 @@
 // The trace's formulas, evaluated in exact integers and written as the terminal writes them.
 
 // The data is JSON, deflated: it is a tenth of the size, and no text in it can end its element.
-const packed = Uint8Array.from(atob(document.getElementById("data").textContent), (c) => c.charCodeAt(0));
+const packed = Uint8Array.from(atob(document.getElementById("data").textContent), (c) =>
+  c.charCodeAt(0),
+);
 const inflated = new Blob([packed]).stream().pipeThrough(new DecompressionStream("deflate"));
 const data = await new Response(inflated).json();
 const pool = data.pool;
@@ -45,7 +47,10 @@ function make(tag, className, ...children) {
 
 // Pairs of a text and its ink, for the axes of a shape with × between them.
 function shapeRuns(shape, write = (axis) => commas(evaluate(axis))) {
-  const runs = pool[shape].flatMap((axis) => [["×", "ink-dim"], [write(axis), ink(pool[axis].text)]]);
+  const runs = pool[shape].flatMap((axis) => [
+    ["×", "ink-dim"],
+    [write(axis), ink(pool[axis].text)],
+  ]);
   return runs.length ? runs.slice(1) : [["scalar", "ink-text"]];
 }
 

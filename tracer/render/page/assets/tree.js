@@ -21,7 +21,8 @@ function partsOf(indices, move = (path) => path) {
     if (layers.length && !isUnder(layers[0].origin, stem.join("."))) flush(); // another list begins
     for (const index of pool[node.layers]) {
       const own = [...stem, index].join(".");
-      const moved = (path) => move(isUnder(path, node.path) ? own + path.slice(node.path.length) : path);
+      const moved = (path) =>
+        move(isUnder(path, node.path) ? own + path.slice(node.path.length) : path);
       layers.push({ ...part(node, moved), index, label: [...stem.slice(-1), index].join(".") });
     }
   }
@@ -33,7 +34,8 @@ const childrenOf = (part) => partsOf(part.children, part.move);
 const isFolded = (part) => !state.expand && pool[part.layers].length > 1;
 
 function isOpen(part, level) {
-  const usually = state.detail || ["stack", "layer"].includes(part.kind) || (data.fixed && level < 2);
+  const usually =
+    state.detail || ["stack", "layer"].includes(part.kind) || (data.fixed && level < 2);
   return part.children.length > 0 && (toggled.get(part.path) ?? usually);
 }
 
@@ -48,9 +50,16 @@ function* visibleRows(parts, level) {
 function rowElement(part, level, open) {
   const [output] = part.outputs;
   const params = evaluate(part.params);
-  const shape = output === undefined ? [make("span"), make("span", "axes")] : [shapeOf(output), axesOf(output)];
+  const shape =
+    output === undefined ? [make("span"), make("span", "axes")] : [shapeOf(output), axesOf(output)];
   const count = params ? [isFolded(part) && make("small", "", "each "), commas(params)] : [];
-  const row = make("div", `row ${part.kind}`, make("span", "name", part.label), shape, make("span", "count", count));
+  const row = make(
+    "div",
+    `row ${part.kind}`,
+    make("span", "name", part.label),
+    shape,
+    make("span", "count", count),
+  );
   Object.assign(row, { role: "treeitem", ariaLevel: level, tabIndex: -1 });
   if (part.children.length) row.ariaExpanded = open;
   row.dataset.path = part.path;
@@ -73,8 +82,25 @@ function drawTree() {
   });
   tree.replaceChildren(content);
   const nearest = rows.findLast((row) => selected && isUnder(selected, row.part.path));
-  const first = rows.findLast((row) => row.part.kind === "attention" && row.part.path === row.part.origin) ?? rows[0];
+  const first =
+    rows.findLast((row) => row.part.kind === "attention" && row.part.path === row.part.origin) ??
+    rows[0];
   if (first) select(nearest ?? first);
+}
+
+// While the scene stays the same only shapes change, and of thousands of rows only some.
+function updateTree() {
+  const texts = new Map();
+  for (const { part, element } of rows.filter((row) => row.part.outputs.length)) {
+    const [shape] = part.outputs;
+    if (!texts.has(shape)) texts.set(shape, shapeOf(shape).textContent);
+    const cell = element.children[1];
+    if (cell.textContent !== texts.get(shape)) cell.replaceWith(shapeOf(shape));
+  }
+  tree
+    .querySelectorAll(".pass")
+    .forEach((title, n) => (title.textContent = passTitle(scene.passes[n])));
+  if (rows.length) inspect(selectedRow().part);
 }
 
 function select(row) {
