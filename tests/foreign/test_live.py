@@ -70,6 +70,19 @@ def test_any_device_and_dtype_gives_the_same_tree(target, to):
     assert all(to in (weight.dtype, weight.device.type) for weight in moved.parameters())
 
 
+def test_half_precision_is_pointed_out():
+    model = GPT(30).bfloat16()
+    assert "add --dtype bf16" in tracer.trace(model).notes[0]
+    assert not tracer.trace(model, dtype="bf16").notes
+
+
+def test_lazy_layers_are_left_waiting():
+    model = small("textbook.py:Seq2Seq").module
+    with pytest.raises(tracer.InputError, match="run it once first"):
+        tracer.trace(model)
+    assert model.dense.has_uninitialized_params()
+
+
 def test_a_compiled_module_is_traced_as_it_was_written():
     model = GPT(30)
     assert tracer.trace(torch.compile(model, backend="eager")).tree == tracer.trace(model).tree

@@ -88,10 +88,13 @@ class _Names:
     def __init__(self, scope: Scope, items: Sequence[Scope | Step]) -> None:
         self.prefix = f"{scope.path}." if scope.path else ""
         parts = (item.path.removeprefix(self.prefix) for item in items if isinstance(item, Scope))
-        self.taken = Counter({part.partition(".")[0] for part in parts})
+        self.parts = {part.partition(".")[0] for part in parts}
+        self.taken = Counter(self.parts)
         self.sums = sum(isinstance(item, Step) and item.op == "residual" for item in items)
 
     def path(self, name: str) -> str:
+        if name in ("q", "k", "v") and name in self.parts:  # a projection has that name
+            name += "_heads"
         self.taken[name] += 1
         count = self.taken[name]
         if name == "residual" and self.sums > 1:
@@ -122,7 +125,7 @@ def _belongs_to(step: Step, before: Step) -> bool:
 
 
 def _name(step: Step) -> str:
-    name = step.op if step.op == "embedding" else step.name or step.op
+    name = step.op if step.op == "embedding" or step.looks_up else step.name or step.op
     return f"experts_{name}" if step.is_routed else name
 
 
@@ -198,7 +201,7 @@ def _used(learned: Learned, step: Step) -> Weight:
             axes[free[-1 if width is step.output.width else 0]] = _axis(width.size, width)
     if step.looks_up and step.name:
         axes[0] = Formula.of(step.name)
-    is_input = step.component == "embeddings" and not step.work
+    is_input = step.component == "embeddings" and (bool(step.looks_up) or not step.work)
     has_rows = is_input or any("vocab" in str(axis) for axis in axes)
     is_table = has_rows and sum(size > 1 for size in dims) == 2
     return replace(weight, axes=tuple(axes), component=step.component or "other", table=is_table)

@@ -38,6 +38,7 @@ class Flow(NamedTuple):
     behind: int = 0  # a bit for each product upstream
     after: tuple[Step, ...] = ()  # the nearest of them, since the last residual sum
     is_statistic: bool = False
+    is_square: bool = False  # so that its sum is a statistic too
     is_guess: bool = False  # a mask or buffer with no values went into it, since the last product
     scale: str = "logits"  # or what a softmax has made of them
     pairing: Pairing | None = None
@@ -61,6 +62,7 @@ def handed_on(op: str, flows: Sequence[Flow], result: Tensor) -> Flow:
     if not data:
         return Flow(None, sides, False, learns, weights, is_guess=is_guess)
     scores = next((flow for flow in data if flow.pairing), data[0])
+    is_spread = op in _STATISTICS or (op == "sum" and data[0].is_square)
     is_logged = op == "log" and data[0].scale == "probabilities"
     return Flow(
         sides=sides,
@@ -68,7 +70,9 @@ def handed_on(op: str, flows: Sequence[Flow], result: Tensor) -> Flow:
         learns=learns,
         behind=reduce(or_, (flow.behind for flow in data)),
         after=tuple(dict.fromkeys(step for flow in data for step in flow.after)),
-        is_statistic=op in _STATISTICS or all(flow.is_statistic for flow in data),
+        is_statistic=is_spread or all(flow.is_statistic for flow in data),
+        is_square=op in ("pow", "square")
+        or (op == "mul" and len(data) == 2 and data[0] is data[1]),
         is_guess=is_guess,
         scale=_SCALES.get("log_softmax" if is_logged else op, data[0].scale),
         pairing=scores.pairing,

@@ -79,7 +79,8 @@ class ReadOnly(Listener):
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
-        self.storages = {p.untyped_storage().data_ptr() for p in module.parameters()} - {0}
+        weights = (weight for weight in module.parameters() if not nn.parameter.is_lazy(weight))
+        self.storages = {weight.untyped_storage().data_ptr() for weight in weights} - {0}
 
     def run(self, func: Function, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func is F.embedding:

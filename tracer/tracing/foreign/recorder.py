@@ -149,6 +149,9 @@ class Recorder(Listener):
         step.work, step.weighted, step.after = found.work, len(data) < 2, flow.after
         step.comes_first = bool(data) and not flow.behind & self._attended
         step.gradients = min(sum(own.learns for own in factors), 2)
+        if weights and flow.sides and not data:  # one-hot rows times a table
+            step.looks_up = flow.side
+            return self._past(flow, step)._replace(is_data=True)
         pairing = None
         if len(data) == len(factors) == 2:
             shapes = tuple(tuple(tensor.shape) for tensor in found.factors)

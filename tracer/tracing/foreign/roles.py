@@ -28,9 +28,11 @@ def assign_roles(tape: Tape, source_stack: str) -> None:
         head = _claim(_unclaimed(source for step in head for source in step.after), "output")
     for sublayer in sublayers:
         _claim_module(*sublayer)
-    for step in steps:
-        if step.op != "residual":
-            step.component = step.component or _by_company(step, bool(sublayers))
+    around = (scope for attention in tape.attentions for scope in attention.scores.scope.lineage())
+    layers = {scope for scope in around if scope.path.rpartition(".")[2].isdecimal()}
+    for step in (step for step in steps if step.op != "residual"):
+        is_input = bool(tape.attentions) and layers.isdisjoint(step.scope.lineage())
+        step.component = step.component or _by_company(step, is_input and step.comes_first)
 
 
 def _unclaimed(steps: Iterable[Step]) -> list[Step]:
@@ -85,21 +87,25 @@ def _claim_module(component: Component, members: list[Step]) -> None:
     holder = next(scope for scope in lineages[0] if all(scope in other for other in lineages))
     inner = lineages[0][: lineages[0].index(holder)] if component == "attention" else []
     for scope in (*inner, holder):
-        if any(s.looks_up or s.component not in (component, None) for s in scope.steps()):
+        steps = list(scope.steps())
+        if any(step.looks_up or step.component not in (component, None) for step in steps):
             return
+        mixes = any(step.work and not step.weighted and not step.component for step in steps)
+        if sum(step.op == "residual" for step in steps) > 1 or (mixes and not scope.attends):
+            return  # it holds a sublayer of a kind that we don't know
         scope.component = component
 
 
-def _by_company(step: Step, has_layers: bool) -> Component | None:
+def _by_company(step: Step, is_input: bool) -> Component | None:
     """For what is no projection of a sublayer: norms, tables, biases, routers."""
     is_vector = not step.work and all(len(w.dims) - w.routed == 1 for w in step.weights)
     if step.op == "norm" or (is_vector and _is_beside_a_norm(step)):
         return "norms"
-    if step.op == "embedding":
+    if step.op == "embedding" or step.looks_up:
         return "embeddings"
     if around := next((s.component for s in step.scope.lineage() if s.component), None):
         return around
-    if step.weights and step.comes_first and has_layers:
+    if step.weights and is_input:
         return "embeddings"
     return step.after[0].component if is_vector and len(step.after) == 1 else None
 

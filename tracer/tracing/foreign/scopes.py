@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from tracer.tracing.foreign.calling import floats
 from tracer.tracing.foreign.hollow import operands, tensors_in
@@ -20,6 +21,9 @@ class Scopes:
     def __init__(self, model: nn.Module, root: Scope, see: Callable[[Tensor], Seen]) -> None:
         self.open: list[tuple[nn.Module, Scope]] = [(model, root)]
         self.silent: set[nn.Module] = {model}  # their work counts as their caller's
+        for part in model.modules():
+            if isinstance(part, ParametrizationList):  # it makes a weight, and sees no data
+                self.silent.update(part.modules())
         self.finish: Callable[[nn.Module, object], None] = lambda *_: None
         self.crash: tuple[BaseException | None, Scope | None] = None, None  # the latest
         self._see = see

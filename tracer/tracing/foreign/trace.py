@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from torch import nn
 
 from tracer.errors import InputError, blame
+from tracer.tracing.activations import DTYPES
 from tracer.tracing.foreign.calling import Call
 from tracer.tracing.foreign.construct import Built, build
 from tracer.tracing.foreign.failure import Crash, contained
@@ -15,6 +16,7 @@ from tracer.tracing.foreign.folding import encoder_and_decoder
 from tracer.tracing.foreign.hollow import ReadOnly, Unallocated
 from tracer.tracing.foreign.preserve import tensors
 from tracer.tracing.foreign.runs import count_weights, is_hollow
+from tracer.tracing.foreign.signature import CannotCall
 from tracer.tracing.foreign.sizes import size_name
 from tracer.tracing.foreign.subject import Run, Subject
 from tracer.tracing.plan import Plan, Planner, Request, make_plan
@@ -41,7 +43,7 @@ def trace_code(
     built = _build(target, args)
     name = name or built.name
     if not built.live and is_hollow(built.module) and count_weights(built.module) <= _AFFORDABLE:
-        with suppress(Crash):
+        with suppress(Crash, CannotCall):
             if not (trace := trace_built(built, request, name, planner)).error:
                 return _with_choices(trace, built, args)
         built = build(target, args, as_written=True)  # it may have needed its weights' values
@@ -130,6 +132,10 @@ def _notes(subject: Subject, request: Request, run: Run, passes: tuple[Pass, ...
     held = (tensor for tensor in tensors(module).values() if isinstance(tensor, nn.Parameter))
     if loose := sum(weight.numel() for weight in held if id(weight) not in registered):
         yield f"{loose:,} weights are not registered, so they are neither counted nor trained."
+    own = {weight.dtype for weight in module.parameters()}
+    for name, dtype in DTYPES.items():
+        if own == {dtype} and name not in (request.dtype, "fp32"):
+            yield f"Its weights are in {name}; for byte counts to match, add --dtype {name}."
     yield from (f"FLOPs leave out the products inside {op}." for op in sorted(run.uncounted))
     if passes[0].name == "encode":
         yield "The encoder is shown as a decoding loop runs it; forward itself runs it every time."

@@ -33,10 +33,13 @@ def _vocabularies(steps: list[Step]) -> Iterator[tuple[str, int]]:
     """The rows of the first table that each side's tokens look up."""
     lookups = [step for step in reversed(steps) if step.looks_up and len(step.weights) == 1]
     tables = {step.looks_up: step for step in lookups}
-    is_one = len({step.weights[0].dims[0] for step in tables.values()}) == 1
+    rows = {
+        step: step.work[0][-1] if step.work else step.weights[0].dims[0] for step in tables.values()
+    }
+    is_one = len(set(rows.values())) == 1
     for side, step in tables.items():
         step.name = "vocab" if is_one else "src_vocab" if side == "source" else "tgt_vocab"
-        yield step.name, step.weights[0].dims[0]
+        yield step.name, rows[step]
 
 
 def _stream(steps: list[Step]) -> Iterator[tuple[str, Width]]:
