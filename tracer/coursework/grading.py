@@ -88,7 +88,7 @@ def _grade_sheet(assignment: Assignment, submission: Submission, reveal: bool) -
     if not assignment.questions:
         return Grade(student, Report(student, ()))
     setting = assignment.setting(student)
-    subject = f"{student}: {heading(setting)}"
+    subject = f"{student} ({heading(setting)})"
     try:
         path = submission.pick(SHEETS, "sheet")
         with blame(path.name):

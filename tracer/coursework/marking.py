@@ -9,7 +9,7 @@ from tracer.coursework.questions import ask
 from tracer.coursework.questions.base import Question
 from tracer.coursework.report import UNANSWERED, Report, Result
 from tracer.coursework.setting import Setting
-from tracer.coursework.sheet import is_blank, read_sheet
+from tracer.coursework.sheet import TEXTS, is_blank, read_sheet
 from tracer.errors import InputError, blame
 
 
@@ -28,12 +28,12 @@ def check_sheet(source: Path | Mapping[str, object], reveal: bool, cache: bool) 
             results.append(
                 Result(spelled, "fail", _sentence(error), "unknown_question", None, points)
             )
-    notes = (*_assumptions(setting, results), *setting.model.notes)
+    notes = (heading(setting), *_assumptions(setting, results), *setting.model.notes)
     if sheet.settings.get("variants") and "student" not in sheet.settings:
         notes += ('For one of its variants, add student = "ID" at the top.',)
     if assignment.code:
         notes += ("[code] is marked by tracer grade, and not here.",)
-    return Report(f"{name}: {heading(setting)}", tuple(results), notes)
+    return Report(name, tuple(results), notes)
 
 
 def mark(
@@ -67,7 +67,7 @@ def solution(question: Question) -> str:
 
 def heading(setting: Setting) -> str:
     lengths = ", ".join(f"{name} {size:,}" for name, size in setting.plan.lengths.items())
-    return f"{setting.model.name}, {lengths}"
+    return f"{setting.model.name}: {lengths}"
 
 
 def _text(answer: object) -> str:
@@ -86,7 +86,6 @@ def _assumptions(setting: Setting, results: Sequence[Result]) -> Iterator[str]:
     """A length that the sheet leaves out is chosen for it, and the student must know."""
     if all(result.name.lower().startswith("param") for result in results):
         return
-    texts = {"src_len": "source", "tgt_len": "target", "seq_len": "prompt"}
     for axis, size in setting.plan.lengths.items():
-        if axis != "batch" and not {axis, texts[axis]} & setting.settings.keys():
+        if axis != "batch" and not {axis, TEXTS[axis]} & setting.settings.keys():
             yield f"The sheet gives no {axis}, so it is taken as {size:,}."

@@ -25,7 +25,7 @@ _SHORT = {
     "kv_len": "cache_len",
 }
 _LETTERS = {word: name for name, words in _SHORT.items() for word in words.split()}
-_FAMILIES = {
+_FAMILIES: dict[str, tuple[str, ...]] = {
     "vocab": ("src_vocab", "tgt_vocab"),
     "layers": ("encoder_layers", "decoder_layers"),
     "seq_len": ("src_len", "tgt_len"),

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from tracer.config.files import Data
 from tracer.config.load import Loaded, load_model
 from tracer.config.schema import Config
-from tracer.coursework.sheet import flatten
+from tracer.coursework.sheet import RUN, flatten
 from tracer.errors import InputError
 from tracer.tracing.blueprint import Blueprint
 from tracer.tracing.foreign import is_code
@@ -43,10 +43,10 @@ class Setting:
     def __init__(self, model: Loaded, settings: Data, cache: bool = True) -> None:
         self.model, self.config, self.settings, self.cache = model, model.config, settings, cache
         self.outline = Outline.of(model.config)
-        given = {key: settings[key] for key in Request.__struct_fields__ if key in settings}
+        given = {key: settings[key] for key in RUN if key in settings}
         given |= {key: given[key].lower() for key in ("mode", "dtype") if key in given}
         with _as_keys():
-            self.request = Request(**{"batch": 1} | given)
+            self.request = Request(batch=given.pop("batch", 1), **given)
         self.plan = self._training_plan()
         self.sizes = self.config.sizes | self.plan.lengths
 

@@ -14,6 +14,8 @@ from tracer.errors import InputError, quote, suggest
 
 VERSION = 1
 LENGTHS = ("batch", "src_len", "tgt_len", "seq_len", "steps")
+TEXTS = {"src_len": "source", "tgt_len": "target", "seq_len": "prompt"}
+RUN = (*LENGTHS, *TEXTS.values(), "mode", "step", "kv_cache", "dtype")  # options of `tracer trace`
 SETTINGS: dict[str, Any] = {
     **dict.fromkeys((*LENGTHS, "step", "version"), int),
     **dict.fromkeys(("config", "source", "target", "prompt", "mode", "dtype", "fit"), str),
@@ -106,9 +108,11 @@ def _sheet(data: Mapping[str, object], folder: Path) -> Sheet:
 
 def _take(sheet: Sheet, spelling: str, value: object) -> None:
     key = _SYNONYMS.get(canonical(spelling), canonical(spelling))
-    if isinstance(value, Mapping) and key not in TABLES:
+    if isinstance(value, Mapping) and key not in TABLES and (key == "step" or key not in SETTINGS):
         sheet.answers.extend(flatten(value, f"{spelling}."))
-    elif isinstance(value, Mapping):
+    elif isinstance(value, Mapping) and key in TABLES:
+        if not isinstance(sheet.settings.get(key, {}), dict):
+            raise InputError(f"{key} is given twice; keep one")
         if twice := sheet.settings.setdefault(key, {}).keys() & value.keys():
             raise InputError(f"{min(twice)} is given twice; keep one")
         sheet.settings[key] |= value

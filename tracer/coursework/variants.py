@@ -11,11 +11,10 @@ from tracer.config.files import Data
 from tracer.config.spellings import canonical
 from tracer.config.values import read_value
 from tracer.coursework.setting import Setting
-from tracer.coursework.sheet import LENGTHS, flatten
+from tracer.coursework.sheet import LENGTHS, TEXTS, flatten
 from tracer.errors import InputError
 
 Pools = Mapping[str, Sequence[int]]
-_TEXTS = {"src_len": "source", "tgt_len": "target", "seq_len": "prompt"}
 _STRIDE = 2**127 - 1  # a prime, so that seeds go through every combination before one returns
 _TRIES = 200
 
@@ -63,7 +62,7 @@ def with_sizes(settings: Data, sizes: Mapping[str, int]) -> Data:
 def _length_pools(base: Setting) -> Pools:
     pools: dict[str, Sequence[int]] = {"batch": range(2, 8)}
     for index, (axis, longest) in enumerate(base.outline.longest.items()):
-        fixed = _TEXTS[axis] in base.settings or (index == 0 and base.config.image)
+        fixed = TEXTS[axis] in base.settings or (index == 0 and base.config.image)
         if not fixed:
             pools[axis] = range(2, min(longest or 15, 15) + 1) or [1]
     return pools

@@ -12,7 +12,7 @@ from tracer.config.presets import preset_files
 from tracer.coursework.marking import solution
 from tracer.coursework.quiz import Exercise, Item
 from tracer.coursework.setting import Setting
-from tracer.coursework.sheet import LENGTHS, VERSION, flatten, split_name
+from tracer.coursework.sheet import RUN, TEXTS, VERSION, flatten, split_name
 from tracer.render.formats import to_json
 from tracer.render.latex import latex_text
 from tracer.render.report import plain_points
@@ -21,10 +21,10 @@ from tracer.render.tables import markdown_text
 
 QUIZ_FORMATS = ("toml", "json", "markdown", "latex")
 HOW_TO_ANSWER = (
-    "Answer with numbers, such as (2, 5, 64) or 1,024, or with names, such as 2 * d_model. "
+    "Answer with numbers, such as (2, 5, 64) or 1,024, or with names, such as 2*d_model. "
     "A shape may leave out the batch axis."
 )
-_KEPT = ("student", *LENGTHS, "source", "target", "prompt", "mode", "step", "kv_cache", "dtype")
+_KEPT = ("student", *RUN, "fit", "rounding", "set")
 
 
 def render_exercise(exercise: Exercise, format: str, key: bool, folder: Path) -> str:
@@ -47,7 +47,7 @@ def givens(setting: Setting) -> list[str]:
     kind = "-".join(config.stacks) + "-only" * (len(config.stacks) == 1)
     style = [f"{config.norm_position}-LN", f"{config.positions} positions", config.activation]
     style += [f"head {config.head}"] * (config.head != "lm")
-    texts = [(key, setting.settings.get(key)) for key in ("source", "target", "prompt")]
+    texts = [(key, setting.settings.get(key)) for key in TEXTS.values()]
     start = ["tgt_len counts the decoder's positions, [START] included."] * ("tgt_len" in sizes)
     tables = {k: v for k, v in to_data(config).items() if isinstance(v, dict)}
     special = ", ".join(f"{key} = {value}" for key, value in flatten(tables))
@@ -70,7 +70,7 @@ def _settings(exercise: Exercise, folder: Path) -> Data:
         and not model.startswith("hf:")
     ):
         model = _relative(exercise.folder / os.path.expanduser(model), folder)  # noqa: PTH111
-    kept = {key: settings[key] for key in (*_KEPT, "fit", "rounding", "set") if settings.get(key)}
+    kept = {key: settings[key] for key in _KEPT if settings.get(key)}
     return {"version": VERSION, "title": exercise.title, "config": model, **kept}
 
 

@@ -32,13 +32,14 @@ class Amount(NamedTuple):
         return self._within(exact, Fraction(1, 2))
 
     def is_near(self, exact: int) -> bool:
-        """Rounded, perhaps the wrong way: 120M for 120.9M."""
+        """Rounded, perhaps the wrong way: 120.8M for 120.87M."""
         return self._within(exact, 1)
 
     def _within(self, exact: int, units: Number) -> bool:
         if self.precision <= 1:
             return False
-        return abs(self.formula({}) - exact) <= min(units * self.precision, _ROUGHEST * exact)
+        error = abs(self.formula({}) - exact)
+        return error <= units * self.precision and error <= _ROUGHEST * exact
 
 
 def read_amounts(text: str, noun: str) -> list[Amount]:

@@ -1,4 +1,4 @@
-"""The wrong counts that the usual slips give: the trace, edited as the student saw it, recounted."""
+"""The wrong counts that the usual slips give: edit the trace as the student did, and recount."""
 
 from collections.abc import Callable, Iterator
 from itertools import combinations

@@ -32,7 +32,8 @@ class CountQuestion:
     sizes: dict[str, int]
     slips: Callable[[], Iterable[Slip]]
     rounding: bool
-    measured: tuple[str, ...] = ()  # the working of a figure that is no one formula
+    explain: Callable[[], tuple[str, ...]] | None = None  # a cost brings its own working
+    measured: bool = False  # it is no one formula, so only its value can be compared
 
     @property
     def answer(self) -> str:
@@ -41,7 +42,7 @@ class CountQuestion:
     @property
     def working(self) -> tuple[str, ...]:
         shown = plainly(self.formula, self.sizes)
-        return self.measured or (shown.text(), shown.text(self.sizes))
+        return self.explain() if self.explain else (shown.text(), shown.text(self.sizes))
 
     def mark(self, text: str) -> Verdict:
         verdicts = [self._mark_amount(amount) for amount in read_amounts(text, self.noun)]
@@ -55,7 +56,6 @@ class CountQuestion:
     def _mark_amount(self, amount: Amount) -> Verdict:
         written = Scope(self.sizes, frozenset(self.formula.names)).resolve(amount.formula)
         value, exact = written(self.sizes), self.formula(self.sizes)
-        # A figure that is no one formula leaves nothing to compare but its value.
         if value == exact and (self.measured or self._is(written, self.formula)):
             return Verdict(True, "")
         if amount.rounds(exact) and self.rounding:
@@ -156,12 +156,15 @@ def cost_question(setting: Setting, key: str) -> CountQuestion:
             if wrong and wrong.formula:
                 yield count_slips.describe(edits, wrong.formula)
 
+    def explain() -> tuple[str, ...]:
+        return (_figure(setting, key, structure.trees) or figure).working
+
     if "{steps}" in prompt:
         sizes |= {"steps": setting.inference().steps}
     prompt = prompt.format(dtype=dtype, steps=sizes.get("steps"), fit=setting.settings.get("fit"))
-    measured = figure.working if figure.formula is None else ()
+    measured = figure.formula is None
     rounding = setting.allows_rounding("cost")
-    return CountQuestion(prompt, figure.unit, formula, sizes, slips, rounding, measured)
+    return CountQuestion(prompt, figure.unit, formula, sizes, slips, rounding, explain, measured)
 
 
 def _shared_figure(setting: Setting, key: str, edits: count_slips.Edits) -> Figure | None:

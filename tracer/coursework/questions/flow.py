@@ -79,7 +79,8 @@ def mask_question(setting: Setting, path: str) -> Choice:
         f"Does {describe(path)} have a causal mask: yes or no?",
         ("yes" if causal else "no",),
         {
-            "no": "(?:not|no|non) ?(?:causal )?(?:masked|mask|causal)?|unmasked|none|false|bidirectional",
+            "no": "(?:not|no|non) ?(?:causal )?(?:masked|mask|causal)?|unmasked|none|false|"
+            "bidirectional",
             "yes": "yes|true|masked|causal|look ahead",
         },
         "Ask whether its keys include tokens that inference hasn't produced yet.",

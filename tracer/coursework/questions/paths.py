@@ -14,7 +14,8 @@ _ATTENTION = {
     "cached_k": "the cached keys", "cached_v": "the cached values",
 }  # fmt: skip
 _WORDS = {
-    "hidden": "the hidden layer", "one_hot": "the one-hot tokens", "sum": "the embeddings plus positions",
+    "hidden": "the hidden layer", "one_hot": "the one-hot tokens",
+    "sum": "the embeddings plus positions",
     "tokens": "the embedded tokens", "positions": "the position vectors",
     "W_tokens": "the embedding matrix", "W_out": "the output matrix",
     "feed_forward": "the feed-forward", "layers": "all the layers",
@@ -34,13 +35,13 @@ def find_value(tree: Node, path: str, others: tuple[str, ...] = ()) -> Value:
     owner = tree.get(parent)
     if path and (tree.get(path) or (owner and last in ("input", "output"))):
         return tree.value(path)
-    if owner and names.get(last) in (w.name for n in (owner, *owner.children) for w in n.weights):
+    if owner and any(w.name.lower() == last for n in (owner, *owner.children) for w in n.weights):
         return tree.value(parent + dot + names[last])
     raise _no_such(tree, path, others)
 
 
 def describe(path: str, value: Value | None = None) -> str:
-    """decoder.layers.0.cross_attention.scores: the scores in the cross-attention of decoder layer 0."""
+    """As in: the scores in the cross-attention of decoder layer 0."""
     parent, _, last = path.rpartition(".")
     if layer := re.fullmatch(r"(\w+)\.layers\.(\d+)", path):
         return f"{layer[1]} layer {layer[2]}"
@@ -49,7 +50,9 @@ def describe(path: str, value: Value | None = None) -> str:
     else:
         known = _WORDS | (_ATTENTION if parent.endswith("attention") else {})
         plain = last.replace("_attention", "-attention").replace("_", " ")
-        words = known.get(last) or (plain if last[-1:].isdigit() else f"the {plain}")
+        if numbered := re.fullmatch(r"(norm|residual)([123])", last):
+            plain = f"{('first', 'second', 'third')[int(numbered[2]) - 1]} {numbered[1]}"
+        words = known.get(last, f"the {plain}")
     inside = parent.endswith(("attention", "feed_forward", "embedding")) and "put" not in last
     return f"{words} {'in' if inside else 'of'} {describe(parent)}" if parent else words
 

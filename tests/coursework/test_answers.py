@@ -1,0 +1,195 @@
+"""Answers as students write them, against figures worked out by hand."""
+
+import pytest
+
+from tests.coursework.marks import SCORES, result, verdict
+
+LAYER = "encoder.layers.0"
+HIDDEN, Q = f"shapes.{LAYER}.feed_forward.hidden", f"shapes.{LAYER}.self_attention.q"
+ATTENTION, FFN = f"params.{LAYER}.self_attention", f"params.{LAYER}.feed_forward"
+ONE_HOT, SELF = "shapes.encoder.embedding.one_hot", "decoder.layers.0.self_attention"
+CROSS = "decoder.layers.0.cross_attention"
+GPT = {"config": "gpt2", "batch": 2, "seq_len": 5, "steps": 4}
+TOTAL = "3*V*d + N*(12*d^2 + 4*d*d_ff + 2*d_ff + 12*d)"
+
+RIGHT = {
+    SCORES: [
+        "(1, 8, 4, 2)", "[1,8,4,2]", "1x8x4x2", "1 × 8 × 4 × 2", "torch.Size([1, 8, 4, 2])",
+        [1, 8, 4, 2], ["batch", "h", 4, 2], "1X8X4X2", "8*4*2", "4 by 2", "1 8 4 2", "(4, 2)",
+        "(B, H, T, S)", "BxHxTxS", "(batch_size, num_heads, target_seq_len, source_seq_len)",
+        "(batch size, heads, target length, source length)", "（1，8，4，2）", "(8, tgt_len, 2,)",
+        "(batch=1, heads=8, tgt_len=4, src_len=2)", "(B, h, T, S) = (1, 8, 4, 2)", "shape: 4x2",
+        r"$4 \times 2$", "4 \times 2",
+    ],
+    ONE_HOT: ["(2, 50,000)", "(2,50,000)", "2x50,000", "(2, 50 000)", "2 × 50_000", "(2, 50k)",
+              "(src_len, vocab_size)", "(seq_len, src_vocab)", "(2, |V|)", "(2, 5e4)"],
+    HIDDEN: ["(1,2,2048)", "(2, 2,048)", "(2,2,048)", "(src_len, 4*d_model)", "(n, d_{ff})"],
+    "shapes.encoder": ["(2,512)", "(1,2,512)", "(S, h*d_k)", "(2, 8*d_k)", "(2, heads*64)"],
+    Q: ["(8, 2, d_model/h)", "(2, d_model/8)", "(2, 512/heads)", "(2, d_v)", "(2, d // h)"],
+    f"shapes.{LAYER}.self_attention.context": ["(1, 8, 2, 64)", "(1, 2, 512)"],
+    f"shapes.{LAYER}.feed_forward.w_1": ["512x2048"],
+    f"shapes.{LAYER}.feed_forward.b_1": ["(2048,)", "2,048", "4*d_model", 2048],
+    "shapes.Decoder.Layers[5].Cross-Attention.K": ["(8, 2, 64)"],
+    "shapes.loss": ["()", "scalar", []],
+    ATTENTION: [
+        1048576, "1,048,576", "1 048 576", "1_048_576", 1048576.0, "4*d_model^2", "4d²", "2^20",
+        "4 x 512 x 512", "4*512*d_model", "4·D_MODEL**2", "3*h*d*d_k + h*d_v*d", "1,048,576 params",
+        "4 * 512^2 = 1,048,576", "1,048,576 ≈ 1M", r"4 \cdot d_{\text{model}}^2",
+    ],
+    FFN: ["8*d^2 + 5*d", "2*d_model*d_ff + 2560", "(d+1)*d_ff + (d_ff+1)*d", "2*512*2,048+2,048+512"],
+    "params.total": [TOTAL, "3*vocab*512 + 44,101,632", "76.8M + layers*7350272"],
+    "params.encoder.embedding": ["25.6M", "25.6 million"],
+    "params.encoder.layers": ["6 * 3,150,336", "encoder_layers * 3150336"],
+    f"{ATTENTION}.W_Q": ["d_model^2"],
+    "params.norms": ["30 * 2 * d_model"],
+    f"step_3.{SELF}.scores": ["(3, 3)", "(t, t)", "(batch, heads, tgt_len, tgt_len)"],
+    f"cached_step_3.{SELF}.scores": ["(1, 3)", "(1, t)", "(1, kv_len)"],
+    "step_3.encoder": ["(2, 512)"],
+    "cost.output_flops": ["2*4*512*50000", "2*B*T*d*V", "204.8 MFLOPs"],
+    "cost.kv_cache_bytes": ["2*6*(4+2)*512*4", "8*N*d*(tgt_len + src_len)", "144 KiB"],
+    "order.decoder.layers.0": [
+        "self_attention, cross_attention, feed_forward", ["self-attn", "cross-attn", "FFN"],
+        "Masked Multi-Head Attention -> Multi-Head Attention -> Feed Forward",
+        "1. masked self-attention 2. add & norm 3. encoder-decoder attention 4. add & norm "
+        "5. MLP 6. add & norm",
+    ],
+    f"sources.{CROSS}.V": ["encoder", "The last encoder layer's output"],
+    f"axes.{CROSS}.scores.rows": ["target tokens", "queries"],
+    f"masks.{SELF}": [True, "causal mask"],
+    f"masks.{CROSS}": [False, "not masked"],
+    "positions.decoder": ["added to the embeddings, before the first layer"],
+    f"learned.{SELF}.W_Q": ["Learned"],
+    "learned.encoder.embedding.positions": ["fixed"],
+    "runs.inference.decoder": [4, "4 times", "once per token", "tgt_len"],
+    "runs.training.decoder": ["once"],
+    "tokens.labels": ["y1 y2 y3 <eos>"],
+    "tokens.step_2": ["<s>, y1", ["[START]", "y1"]],
+}  # fmt: skip
+
+WRONG = [
+    (SCORES, "(1, 8, 2, 4)", "axes_swapped"),
+    (SCORES, "(2, 2)", "source_for_target"),
+    (SCORES, "(4, 4)", "target_for_source"),
+    (SCORES, "(3, 2)", "target_not_shifted"),
+    (SCORES, "(1, 4, 2)", "heads_left_out"),
+    (SCORES, "(9, 9)", None),
+    (SCORES, "(2)", None),
+    (SCORES, "(seq_len, seq_len)", "unreadable"),
+    (SCORES, "(B, h, T, S) = (1, 8, 4, 3)", None),
+    (SCORES, "(1, 8,, 2)", "unreadable"),
+    (SCORES, "__import__('os')", "unreadable"),
+    (SCORES, " ", "unanswered"),
+    (Q, "(1, 8, 2, 512)", "d_model_for_d_k"),
+    (HIDDEN, "(2, 512)", "d_model_for_d_ff"),
+    (ONE_HOT, "(2, 50.000)", "unreadable"),
+    ("shapes.encoder", "(1, 2,512)", "ambiguous"),
+    ("shapes.encoder", "(512)", None),
+    (f"step_3.{SELF}.scores", "(1, 3)", "cache_assumed"),
+    (f"step_3.{SELF}.scores", "(2, 2)", "step_off_by_one"),
+    (ATTENTION, "4*d^2 + 4*d", "biases_added"),
+    (ATTENTION, "3*d^2", "w_o_forgotten"),
+    (ATTENTION, "tgt_len*d^2", "coincidence"),
+    (ATTENTION, "4*d^2 = 1,048,577", "arithmetic"),
+    (ATTENTION, "1,048,577", None),
+    (FFN, "heads*d^2 + 5*d", "coincidence"),
+    ("params.total", 120_901_632 - 30_720 * 2, "biases_forgotten+norms_forgotten"),
+    ("params.total", 120_901_632 - 6 * 512**2 * 4, "cross_attention_left_out"),
+    ("params.total", 76_800_000 + 7_350_272, "one_layer"),
+    ("params.total", "120.9M", "rounded"),
+    ("params.total", "121,000,000", "rounded"),
+    ("params.total", "120,9M", "unreadable"),
+    ("params.total", "150M", None),
+    ("params.total", True, "unreadable"),
+    ("cost.output_flops", "4*512*50000", "multiply_add_as_one"),
+    ("cost.kv_cache_bytes", "2*6*4*512*4", "cross_attention_left_out"),
+    ("cost.weights_bytes", "461 MB", "binary_units"),
+    ("order.decoder.layers.0", "cross-attention, self-attention, FFN", "wrong_order"),
+    (f"order.{LAYER}", "norm, attention, add, norm, FFN, add", "norm_position"),
+    (f"order.{LAYER}", "masked self-attention, FFN", "wrong_mask"),
+    (f"sources.{CROSS}.k", "not the encoder", "unreadable"),
+    (f"sources.{CROSS}.k", "encoder and decoder", "unreadable"),
+    (f"learned.{SELF}.weights", "learned", "learned_or_computed"),
+    ("runs.inference.encoder", "batch", "coincidence"),
+    ("tokens.decoder_input", "y1 y2 y3 [END]", "target_not_shifted"),
+]
+
+
+@pytest.mark.parametrize(("name", "answer"), [(n, a) for n in RIGHT for a in RIGHT[n]])
+def test_right_answers_pass(name, answer):
+    assert verdict(name, answer) == "pass", result(name, answer).message
+
+
+@pytest.mark.parametrize(("name", "answer", "kind"), WRONG)
+def test_wrong_answers_get_their_cause_or_none(name, answer, kind):
+    assert verdict(name, answer) == kind, result(name, answer).message
+
+
+def test_equal_sizes_are_not_the_same_name():
+    assert verdict(SCORES, "(src_len, tgt_len)", src_len=4) == "axes_swapped"
+    assert verdict(SCORES, "(tgt_len, heads, 2)", tgt_len=8) == "axes_swapped"
+    assert verdict(SCORES, "(tgt_len, src_len)", src_len=4) == "pass"
+    flops = "cost.attention_scores_flops"
+    assert verdict(flops, "4*N*d*(S^2 + T^2 + S*T)", src_len=4) == "pass"
+    assert verdict(flops, "12*N*d*T^2", src_len=4) == "coincidence"
+
+
+def test_an_identity_holds_only_where_the_config_keeps_it():
+    assert verdict(HIDDEN, "(2, 4*d_model)", d_ff=1000) is None
+    assert verdict(Q, "(2, d_model/h)", d_k=32) is None
+    assert verdict("params.total", TOTAL, decoder_layers=5) == "unreadable"
+    assert verdict("params.encoder.layers", "N * 3150336", decoder_layers=5) == "pass"
+
+
+def test_rounding_passes_only_where_it_is_allowed_and_right():
+    answers = (
+        "121M",
+        "120.9 million",
+        "0.12B",
+        "1.21e8",
+        "~121M",
+        "120.91M",
+        "0.1B",
+        "120,870,912",
+    )
+    assert [verdict("params.total", answer, rounding=True) for answer in answers] == [
+        *["pass"] * 5, "rounded", None, "biases_forgotten",
+    ]  # fmt: skip
+    assert verdict("params.total", "121M", rounding=["cost"]) == "rounded"
+
+
+def test_a_decoder_only_model():
+    assert verdict("params.total", 124_439_808, GPT) == "pass"
+    assert verdict("params.total", 124_439_808 + 50_257 * 768, GPT) == "tied_counted_twice"
+    assert verdict("shapes.logits", "(2,5,50,257)", GPT) == "ambiguous"
+    assert verdict("shapes.logits", "(B, T, 50,257)", GPT) == "pass"
+    for answer in ("(1, 7)", "(1, kv_len)", "(1, seq_len + t - 1)", "(1, prompt_len + 2)"):
+        assert verdict(f"cached_step_3.{SELF}.scores", answer, GPT) == "pass"
+    assert (
+        verdict(f"shapes.{SELF}.scores", "1x7", GPT, mode="infer", step=3, kv_cache=True) == "pass"
+    )
+    assert verdict("learned.decoder.embedding.positions", "learned", GPT) == "pass"
+
+
+@pytest.mark.parametrize(
+    ("name", "cure"),
+    [
+        ("shapes.decoder.layers.3.cross_attn.scores", "decoder.layers.3.cross_attention.scores?"),
+        ("shapes.decoder.layers.6.norm1", "run from 0 to 5"),
+        ("params.totl", "did you mean total?"),
+        ("shaeps.logits", "did you mean shapes?"),
+        ("cost.forward_flop", "did you mean forward_flops?"),
+        ("step_5.logits", "past the last step, 4"),
+        ("shapes.src_len", "move it to the top"),
+    ],
+)
+def test_a_mistyped_question_fails_with_the_nearest(name, cure):
+    found = result(name, "1")
+    assert found.status == "fail" and cure in found.message
+
+
+@pytest.mark.parametrize(
+    "answer",
+    ["9^9^9^9", "(" * 400 + "1" + ")" * 400, "1+" * 600, "(d+h+V+B+S+T)^12", "1e999", "1/0"],
+)
+def test_a_huge_formula_is_refused(answer):
+    assert verdict("params.total", answer) == verdict(SCORES, f"(1, {answer})") == "unreadable"
