@@ -71,6 +71,7 @@ def settings_and_lengths(draw):
         keys["parallel"] = one_of("none", "one_norm", "two_norms")
     if len(stacks) == 2 and keys["positions"] != "rotary" and sometimes():
         keys["encoder"] = {"heads": size(lambda n: n < 20), "d_k": size(), "d_ff": size()}
+        del keys["kv_heads"], keys["d_v"]
 
     front_end = one_of("", "", "", "", "image", "audio") if "encoder" in stacks else ""
     if front_end == "image":
@@ -107,7 +108,7 @@ def models(draw, generating=False):
     try:
         config = load_config(keys)
     except InputError as error:
-        assume("no layer with experts" not in str(error))
+        assume("no layer" not in str(error))  # a pattern that leaves its table unused
         raise
     assume(config.generates or not generating)
     return config, lengths

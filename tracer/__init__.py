@@ -1,6 +1,7 @@
 """See how data flows through a Transformer: every shape, parameter count and cost."""
 
 from importlib import import_module
+from time import time
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ __all__ = [
     "trace",
 ]
 
+_IMPORTED_AT = time()  # code edited after this may not be the code that runs
 _HOMES = {
     "Config": "config.schema",
     "InputError": "errors",

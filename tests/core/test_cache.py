@@ -126,3 +126,11 @@ def test_twenty_processes_at_once(folder):
         runs = pool.map(lambda _: subprocess.run([sys.executable, "-c", script]), range(20))
     assert [run.returncode for run in runs] == [0] * 20
     assert all(path.suffix == ".trace" for path in folder.iterdir())
+
+
+def test_nothing_is_stored_once_the_source_has_changed_under_a_process(folder, monkeypatch):
+    edited = folder.with_name("block.py")
+    edited.write_text("# newer than the code that was imported")
+    monkeypatch.setattr(cache, "_code_files", lambda: [edited])
+    monkeypatch.setattr(cache, "_code_version", lambda: b"the new code")
+    assert [cache.cached("key", int, lambda n=n: n) for n in (1, 2)] == [1, 2]

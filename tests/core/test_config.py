@@ -145,3 +145,24 @@ def test_a_combination_that_makes_no_sense_is_refused_by_name(keys, message):
 @given(models())
 def test_any_config_survives_being_printed(drawn):
     assert load_config(parse_toml(to_toml(drawn[0]))) == drawn[0]
+
+
+def test_a_config_is_overridden_like_the_file_that_it_came_from():
+    assert load_config(load_config("base"), d_model=1024) == load_config("base", d_model=1024)
+
+
+def test_new_positions_replace_the_old_ones_table():
+    assert load_config("llama-3-8b", positions="alibi").rotary is None
+
+
+def test_an_encoder_keeps_what_its_table_does_not_change():
+    config = load_config("tiny", d_k=2, encoder={"heads": 4})
+    assert config.for_stack("encoder").d_k == 2
+    with pytest.raises(InputError, match="can't be combined with kv_heads"):
+        load_config("tiny", kv_heads=1, encoder={"heads": 4})
+    with pytest.raises(InputError, match="overlap"):
+        load_config("tiny", src_vocab=20, vocab=10)
+
+
+def test_usual_names_inside_a_table():
+    assert load_config(KEYS | {"experts": {"num_experts": 4, "topk": 2}}).experts.count == 4

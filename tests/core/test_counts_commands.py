@@ -120,7 +120,7 @@ def test_python_gives_what_the_command_gives(monkeypatch):
     command = ("trace", "tiny", "--mode", "infer", "--steps", 3, "--detail")
     assert trace.to_dict()["passes"] == tracer(*command, "--format", "json").json["passes"]
     assert str(trace).splitlines()[1:] == tracer(*command).out.splitlines()[1:]
-    assert trace.value("decoder.layers.1.cross_attention.scores").shape == (3, 4, 3, 5)
+    assert trace.value("decoder.layers.1.cross_attention.scores").shape == (5, 4, 3, 6)
     assert trace.value("encoder.layers.1.feed_forward.W_1").shape == (32, 64)
     console = Console(file=io.StringIO(), width=100)
     console.print(trace, package.params("tiny"), package.cost("tiny"))
@@ -133,3 +133,18 @@ def test_tracing_leaves_torchs_state_alone():
         inside = package.cost("tiny", cache=False).to_dict()
     assert torch.equal(state, torch.get_rng_state())
     assert inside == package.cost("tiny", cache=False).to_dict()
+
+
+def test_the_conventions_name_the_experts_biases():
+    assert "Biases: experts;" in tracer("params", "mixtral-8x7b", "--set", "experts.bias=true").out
+
+
+def test_the_default_prompt_and_steps_make_room_for_each_other():
+    assert package.cost("gpt2", steps=1000).plan.lengths["seq_len"] == 25
+    assert "fills max_len" in tracer("cost", "gpt2", "--seq-len", 1024).out
+
+
+def test_a_spare_weight_has_no_gradient():
+    plain, spare = (package.cost("tiny", set={"output.unused": u}) for u in ("none", "table"))
+    assert spare["weights_bytes"] == plain["weights_bytes"] + 4 * 50 * 32
+    assert spare["gradients_bytes"] == plain["gradients_bytes"]

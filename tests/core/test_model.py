@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from torch import nn
 from torch.testing import assert_close
 
@@ -93,12 +93,11 @@ def test_steps_give_the_teacher_forced_logits_with_and_without_a_cache(drawn):
         assert_close(cached[:, -1], forced[:, end - 1])
 
 
-@settings(max_examples=30)
+@settings(max_examples=60)
 @given(models())
 def test_padding_changes_nothing_for_the_real_tokens(drawn):
     config, lengths = drawn
-    if config.image or config.audio or config.head == "sequence" or config.output.pooler != "none":
-        return
+    assume(not (config.image or config.audio))
     model = build(config)
     tokens, target = inputs(config, lengths)
     padded = torch.cat([tokens, torch.ones_like(tokens[:, :2])], dim=1)

@@ -197,3 +197,30 @@ def test_shell_completion_offers_the_presets():
         "_TRACER_COMPLETE": "complete_bash",
     }
     assert in_a_process(**words)[0].out.split() == ["classroom", "classroom-pre-ln"]
+
+
+@pytest.mark.parametrize(
+    ("command", "path", "axes"),
+    [
+        ("base --mode infer --kv-cache", "decoder.embedding.tokens", "batch 1"),
+        ("llama-3-8b", "decoder.layers.0.feed_forward.hidden", "batch seq_len d_model"),
+        ("mixtral-8x7b", "decoder.layers.0.feed_forward.output", "batch*seq_len*top_k d_model"),
+        (
+            "deepseek-v3 --mode infer --kv-cache",
+            "decoder.layers.0.self_attention.scores",
+            "batch heads 1 d_rope + kv_rank",
+        ),
+    ],
+)
+def test_a_rows_first_input_is_what_it_works_on(command, path, axes):
+    assert " ".join(tree(*command.split())[path]["inputs"][0]["axes"]) == axes
+
+
+def test_a_sum_in_an_axis_is_bracketed():
+    out = tracer("trace", "gpt2", "--set", "position_offset=2", "--detail").out
+    assert "(max_len + position_offset)×d_model" in out
+
+
+def test_axis_names_stay_apart_without_a_times_sign():
+    out = tracer("trace", "tiny", encoding="cp437").out
+    assert "3x5x32" in out and "batch,src_len,d_model" in out

@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tracer.accounting.parameters import parameter_formulas
+from tracer.accounting.parameters import parameter_formula
 from tracer.tracing.blueprint import Blueprint
 from tracer.tracing.plan import BYTES, DType, Plan
 from tracer.tracing.terms import Formula, plainly
@@ -63,15 +63,16 @@ class Tally:
         yield self._flops("training_flops", training)
 
     def state(self) -> Iterator[Figure]:
-        counts, size = parameter_formulas(self.whole), BYTES[self.dtype]
+        size = BYTES[self.dtype]
         for key, copies, kind in (
             ("weights_bytes", 1, "total"),
-            ("gradients_bytes", 1, "trainable"),
-            ("optimizer_bytes", 2, "trainable"),
+            ("gradients_bytes", 1, "learning"),
+            ("optimizer_bytes", 2, "learning"),
         ):
-            formula, times = copies * size * counts[kind], "2 moments · " * (copies == 2)
+            count = parameter_formula(self.whole.tree, kind)
+            formula, times = copies * size * count, "2 moments · " * (copies == 2)
             words = f"{times}{kind} parameters · bytes"
-            numbers = f"{'2 · ' * (copies == 2)}{counts[kind](self.sizes):,} · {size}"
+            numbers = f"{'2 · ' * (copies == 2)}{count(self.sizes):,} · {size}"
             yield Figure(key, formula(self.sizes), "bytes", (words, numbers), formula)
 
     def _flops(self, key: str, formula: Formula) -> Figure:
@@ -167,6 +168,7 @@ class Ledger(Tally):
         each = plainly(later, self.sizes).grouped()
         axis = "kv_len" if kv_cache else plan.decoder_axis
         working = f"the sum, for {axis} from {low:,} to {high:,}, of {each}"
+        working = working if low <= high else "nothing, as there is no step 2"
         if blueprint.trees.encode:
             opening = first(blueprint.sizes_at(plan, 1))
             value, working = value + opening, f"step 1 ({opening:,}) + {working}"

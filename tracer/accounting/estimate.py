@@ -32,7 +32,9 @@ def estimate(
         figures = [*ledger.flops(), *ledger.generation(), *ledger.state(), *ledger.activations()]
         figures += [*ledger.cache(), *(ledger.fit(budget) if budget else ())]
     by_key = {figure.key: figure for figure in figures}
-    return Cost(model.name, plan, request.dtype, ledger.sizes, by_key, budget, model.notes)
+    full = plan.steps == 1 and not request.steps and "seq_len" in plan.lengths
+    notes = model.notes + ("The prompt fills max_len, so no step can follow it.",) * full
+    return Cost(model.name, plan, request.dtype, ledger.sizes, by_key, budget, notes)
 
 
 def estimate_code(
@@ -57,6 +59,8 @@ def cost_plan(model: Outline, request: Request) -> Plan:
         for index, (axis, longest) in enumerate(model.longest.items())
         if not (index == 0 and model.front_end and longest) and getattr(request, axis) is None
     }
+    if "seq_len" in usual and request.steps and (longest := model.longest["seq_len"]):
+        usual["seq_len"] = max(min(usual["seq_len"], longest - request.steps + 1), 1)
     sized = replace(request, batch=request.batch or 1, **usual)
     plan = make_plan(
         model, replace(sized, mode="train", steps=None if model.generates else sized.steps)

@@ -14,6 +14,7 @@ COMPONENTS: tuple[Component, ...] = get_args(Component)
 _KEPT: dict[str, Callable[[Weight], bool]] = {
     "total": lambda _: True,
     "trainable": lambda weight: weight.trainable,
+    "learning": lambda weight: weight.learns,
     "embedding": lambda weight: weight.table,
 }
 
@@ -59,7 +60,7 @@ class Params(Struct, frozen=True):
 
     @property
     def breakdown(self) -> dict[str, int]:
-        """Only someone else's model has "other" parameters, whose part its data flow doesn't show."""
+        """Only someone else's model has "other" parameters: those whose part can't be told."""
         return {part: self[part] for part in COMPONENTS if part != "other" or self[part]}
 
 
@@ -92,15 +93,18 @@ def conventions(config: Config) -> tuple[str, ...]:
     sharing = " Layers that share weights count them once." * bool(config.share_layers)
     shifts = config.norm == "layer" and config.norm_weights == "all"
     learned = "no weights" if config.norm_weights == "none" else "a scale" + " and a shift" * shifts
+    learned += " (but no shift for Q and K)" * (shifts and not config.attention.qk_norm_bias)
     final = "one more follows each stack" if config.final_norm else "no final norm after a stack"
     return _biases(config), f"Tying: {_TYING[tie]}{sharing}", f"Norms: each has {learned}; {final}."
 
 
 def _biases(config: Config) -> str:
+    experts = config.experts
     biased = [name.upper() for name in ("q", "k", "v", "o") if config.has_bias(name)]
     parts = {
         f"attention ({', '.join(biased)})" if biased else "attention": bool(biased),
         "feed-forward": config.ffn_bias,
+        **({"experts": bool(experts.bias), "router": experts.router_bias} if experts else {}),
         **({} if config.head == "none" else {"output": config.head_bias}),
     }
     have, lack = ([name for name in parts if parts[name] is has] for has in (True, False))
@@ -125,6 +129,8 @@ def _working(parent: Node, depth: int = 0) -> Iterator[Line]:
             continue
         descend = node.kind in ("stack", "layer", "module") and node.children and node.params
         shares = "" if descend else next(filter(None, lenders), "")
+        if node.kind == "layer":  # name the layer that lends, and not its first weight
+            shares = ".".join(shares.split(".")[: node.path.count(".") + 1])
         yield Line(node.path, depth, node.param_formula(), node.repeat, shares)
         if descend:
             yield from _working(node, depth + 1)

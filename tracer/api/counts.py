@@ -74,7 +74,7 @@ def cost(
     request = Request(
         batch=batch, src_len=src_len, tgt_len=tgt_len, seq_len=seq_len, steps=steps, dtype=dtype
     )
-    budget = None if fit is None else read_budget(fit)
+    budget = None if fit is None else read_budget(str(fit))
     if isinstance(found := resolve(model, set, args), Loaded):
         figures = estimate(found, request, budget, cache)
     else:
@@ -90,7 +90,8 @@ def share_out(
     for model in models if len(models) > 1 else ():
         with suppress(InputError):  # reported when its turn comes
             outline = Outline.of(load_model(model, overrides).config)
-            takes[model] = [*outline.longest, *["steps"] * outline.generates]
+            free = list(outline.longest)[outline.front_end == "image" :]  # it fixes the first
+            takes[model] = [*free, *["steps"] * outline.generates]
     wanted = {name for names in takes.values() for name in names}
     # Beside a model with one stack, --seq-len also stands for both lengths of a model with two.
     lengths = wanted - {"steps"} if "seq_len" in wanted else ()

@@ -12,6 +12,8 @@ MODEL_HELP = "A preset, a config file, a Hugging Face config.json or folder, hf:
 EXTENSIONS = {
     ".txt": "text", ".json": "json", ".md": "markdown", ".tex": "latex", ".csv": "csv",
     ".svg": "svg", ".html": "html", ".htm": "html", ".xml": "junit", ".toml": "toml",
+    # No command writes these, and text under such a name would not open.
+    **{f".{name}": name for name in ("pdf", "png", "jpg", "docx", "xlsx", "yaml", "yml")},
 }  # fmt: skip
 
 

@@ -26,9 +26,20 @@ def to_config(data: Mapping[str, Any], overrides: Mapping[str, Any] | None = Non
     changes: Data = {}
     for key, value in (overrides or {}).items():
         _place(changes, key, value, latent="latent" in settings)
-    for key, value in _tidy(changes, Config).items():
+    changes = _tidy(changes, Config)
+    for broad, narrow in (("layers", _DEPTHS), ("vocab", ("src_vocab", "tgt_vocab"))):
+        if broad in changes and (clash := [key for key in narrow if key in changes]):
+            raise InputError(f"{broad} and {clash[0]} are both set, and overlap; keep one")
+    for key, value in changes.items():
         _override(settings, key, value)
-    return _build(Config, settings)
+    config = _build(Config, settings)
+    vars(config)["given"] = settings
+    return config
+
+
+def given(config: Config) -> Data:
+    """The keys that a config was made from, so that an override leaves those alone."""
+    return vars(config).get("given") or to_data(config)
 
 
 def to_data(config: Config) -> Data:
@@ -79,6 +90,8 @@ def _tidy(data: Mapping[str, Any], kind: type[Table], prefix: str = "") -> Data:
     spelled: dict[str, str] = {}
     for spelling, raw in data.items():
         key = canonical(str(spelling))
+        if prefix and f"{AXES.get(key, ('',))[0]}." == prefix:  # num_experts for experts.count
+            key = AXES[key][1]
         if key not in known and (kind, key) != (Config, "layers"):
             raise InputError(_unknown(str(spelling), kind, prefix))
         if key in known and (table := _table_type(known[key])):
@@ -155,6 +168,8 @@ def _override(settings: Data, name: str, value: object) -> None:
             settings.pop("tgt_vocab", None)
         elif name in ("src_vocab", "tgt_vocab") and "vocab" in settings:
             settings["src_vocab"] = settings["tgt_vocab"] = settings.pop("vocab")
+        elif name == "positions" and settings.get("positions") != value:
+            settings.pop(settings.get("positions", ""), None)  # the old kind's table goes with it
         settings[name] = value
 
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from tracer.config.convert import to_config, to_data
+from tracer.config.convert import given, to_config
 from tracer.config.files import Data, read_data
 from tracer.config.presets import preset_file, preset_files
 from tracer.config.schema import Config
-from tracer.errors import InputError, blame
+from tracer.errors import InputError, blame, quote
 
 Model = str | os.PathLike[str] | Mapping[str, object] | Config
 
@@ -31,9 +31,11 @@ def load_model(
 ) -> Loaded:
     """Like `load_config`, with a name and notes. A relative path starts from `folder`."""
     if isinstance(model, Config):
-        return Loaded("model", to_config(to_data(model), overrides) if overrides else model)
+        return Loaded("model", to_config(given(model), overrides) if overrides else model)
     if isinstance(model, Mapping):
         return _loaded("model", dict(model), overrides)
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(f"{quote(model)} is not a model's name, a path, a dict or a Config")
     name = os.fspath(model)
     path = None if name.startswith("hf:") else locate(name, folder)
     with blame(name):

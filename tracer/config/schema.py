@@ -54,7 +54,7 @@ class LayerKind(NamedTuple):
     experts: bool = False
 
 
-class Config(Table, frozen=True, kw_only=True):
+class Config(Table, frozen=True, kw_only=True, dict=True):
     """Every key is described in docs/configs.md. A size of 0 means that it was left out."""
 
     vocab: int = 0
@@ -119,7 +119,9 @@ class Config(Table, frozen=True, kw_only=True):
         self._fill_table("rotary", d_rope=self.latent.d_rope if self.latent else self.d_k)
         self._fill_table("experts", d_expert=self.d_ff, bias=self.ffn_bias)
         if self.encoder and self.encoder.heads:
-            self._fill_table("encoder", d_k=_share(self.d_model, self.encoder.heads))
+            usual = self.heads * self.d_k == self.d_model
+            d_k = _share(self.d_model, self.encoder.heads) if usual else self.d_k
+            self._fill_table("encoder", d_k=d_k)
 
     def _fill_table(self, name: str, **defaults: object) -> None:
         if table := copy(getattr(self, name)):  # a copy, since the caller may use it again

@@ -25,6 +25,9 @@ _USUAL = {
     "decoder_layers": "num_decoder_layers n_decoder_layers dec_layers n_dec_layers",
     "max_len": "max_length max_seq_len max_seq_length max_position_embeddings max_positions "
     "n_positions n_ctx block_size context_length",
+    "experts": "num_experts n_experts num_local_experts",
+    "top_k": "topk num_experts_per_tok experts_per_token",
+    "window": "window_size sliding_window",
     "dropout": "dropout_rate dropout_p dropout_prob p_drop",
 }
 

@@ -119,7 +119,7 @@ class EncoderTable(Table, frozen=True, kw_only=True):
     """Where an encoder differs from its decoder."""
 
     heads: int = 0
-    d_k: int = 0  # d_model / heads, if heads is given
+    d_k: int = 0  # follows heads, unless the decoder has a d_k of its own
     d_ff: int = 0
     positions: Literal["sinusoidal", "learned", "frozen", "none"] | None = None
     max_len: int = 0

@@ -98,6 +98,8 @@ def _attention(c: "Config") -> Iterator[str]:
         yield f"d_model {c.d_model} is not divisible by heads {c.heads}; change one, or set d_k"
     if c.encoder and c.encoder.heads and not c.encoder.d_k:
         yield f"d_model {c.d_model} is not divisible by encoder.heads {c.encoder.heads}"
+    if c.encoder and c.encoder.d_k and (c.kv_heads, c.d_v) != (c.heads, c.d_k):
+        yield "encoder.heads and encoder.d_k can't be combined with kv_heads or d_v"
     if c.heads % c.kv_heads:
         yield f"heads {c.heads} is not divisible by kv_heads {c.kv_heads}"
     if not c.attention.qk_norm_bias and c.attention.qk_norm == "none":
@@ -145,6 +147,8 @@ def _positions(c: "Config") -> Iterator[str]:
 def _layers(c: "Config") -> Iterator[str]:
     if c.activation.endswith("glu") and not c.gated:
         yield f'activation "{c.activation}" is gated; leave gated out'
+    if c.window and "window" not in c.window.pattern:
+        yield "window.pattern gives no layer the window; leave [window] out"
     if c.parallel != "none" and c.norm_position != "pre":
         yield 'parallel sublayers read a normalised input; set norm_position = "pre"'
     if c.parallel != "none" and len(c.stacks) == 2:

@@ -5,6 +5,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from tracer.config.schema import Config
+from tracer.config.validate import POSITION_TABLES
 from tracer.errors import ShapeError
 from tracer.model.checks import Part, checked, observed, step
 from tracer.model.norms import make_norm
@@ -80,7 +81,7 @@ class TokenEmbedding(Embedding):
 
 
 def position_table(config: Config, width: int) -> nn.Embedding | None:
-    if config.positions not in ("learned", "frozen"):
+    if config.positions not in POSITION_TABLES:
         return None
     offset = config.embedding.position_offset
     table = nn.Embedding(config.max_len + offset, width)

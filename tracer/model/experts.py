@@ -37,7 +37,7 @@ class Experts(Part):
         routed = x.flatten(0, 1)[order // self.table.top_k]
         answers = self.run_experts(step("routed", routed, "batch*len*top_k d_model"), chosen)
         answers = answers[order.argsort()].view(*chosen.shape, -1)
-        output = (shares[..., None] * answers).sum(dim=2)
+        output = (answers * shares[..., None]).sum(dim=2)
         if self.shared:
             shared = self.shared(x)
             if self.w_shared_gate:

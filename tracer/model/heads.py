@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from tracer.config.schema import Config
+from tracer.errors import ShapeError
 from tracer.model.checks import Part, checked, step
 from tracer.model.feed_forward import activate
 from tracer.model.learned import Learned
@@ -33,8 +34,7 @@ class Head(Part):
         )
         self.pooler, self.scale = config.output.pooler, config.output.scale
         self.w_pool = nn.Linear(self.width, self.width) if self.pooler != "none" else None
-        # A decoder has seen the whole sequence only at its last position.
-        self.summary = -1 if config.decoder_layers else 0
+        self.causal = config.decoder_layers > 0
         spare = {"bias": (config.vocab,), "table": (config.vocab, config.d_model)}
         self.unused = None
         if shape := spare.get(config.output.unused):
@@ -45,19 +45,26 @@ class Head(Part):
         self.w_out = nn.Linear(width, classes, bias)
 
     @checked
-    def forward(self, x: Float[Tensor, "batch len d_model"]) -> Output:
+    def forward(
+        self, x: Float[Tensor, "batch len d_model"], mask: Bool[Tensor, "batch len"] | None = None
+    ) -> Output:
         if self.unused:  # it takes memory and is counted, but changes nothing
             step("unused", self.unused(), "vocab d_model" if self.unused.shape[1:] else "vocab")
         if self.w_narrow:
             x = step("narrowed", self.w_narrow(x), "batch len width")
-        return self.predict(x)
+        return self.predict(x, mask)
 
-    def predict(self, x: Tensor) -> Tensor:
-        return self.pool(x) if self.w_pool else x
+    def predict(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        return self.pool(x, mask) if self.w_pool else x
 
-    def pool(self, x: Tensor) -> Tensor:
-        """One vector for the whole sequence."""
-        x = step("summary", x[:, self.summary], "batch width")
+    def summary(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        """The first position speaks for all; a decoder has seen all only at its last token."""
+        if self.causal and mask is not None:
+            return x[range(len(x)), mask.cumsum(dim=1).argmax(dim=1)]
+        return x[:, -1 if self.causal else 0]
+
+    def pool(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        x = step("summary", self.summary(x, mask), "batch width")
         if self.w_pool:
             x = step("pooled", activate(self.pooler, self.w_pool(x)), "batch width")
         return x
@@ -68,6 +75,10 @@ class Head(Part):
     @checked
     def loss(self, logits: Output, labels: Labels) -> Float[Tensor, ""]:
         """Cross-entropy: the mean, over all positions, of −log p(the right label)."""
+        if labels.ndim != logits.ndim - 1:
+            raise ShapeError(
+                f"labels: expected {tuple(logits.shape[:-1])}, got {tuple(labels.shape)}"
+            )
         log_p = step("probabilities", logits.log_softmax(dim=-1), self.axes)  # as logarithms
         loss = nn.functional.nll_loss(log_p.flatten(0, -2), labels.flatten(), ignore_index=IGNORE)
         return step("loss", loss, "")
@@ -85,7 +96,7 @@ class WordHead(Head):
         self.norm = make_norm(config, d_embed) if transforms else None
         self.add_output(d_embed, config.vocab, config.head_bias)
 
-    def predict(self, x: Tensor) -> Tensor:
+    def predict(self, x: Tensor, mask: Tensor | None) -> Tensor:
         if self.w_transform and self.norm:
             x = activate(self.activation, self.w_transform(x))
             x = step("transform", x, "batch len d_embed")
@@ -100,7 +111,7 @@ class TokenHead(Head):
         super().__init__(config)
         self.add_output(self.width, config.labels, config.head_bias)
 
-    def predict(self, x: Tensor) -> Tensor:
+    def predict(self, x: Tensor, mask: Tensor | None) -> Tensor:
         return self.score(x, "logits", self.axes)
 
 
@@ -109,11 +120,12 @@ class SequenceHead(TokenHead):
 
     axes = "batch classes"
 
-    def predict(self, x: Tensor) -> Tensor:
-        if self.summary == 0 or self.w_pool:
-            return self.score(self.pool(x), "logits", self.axes)
+    def predict(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        if self.w_pool or not self.causal:
+            return self.score(self.pool(x, mask), "logits", self.axes)
         # As in a language model, every position is scored, and the last one counts.
-        return step("logits", self.score(x, "all_logits", "batch len classes")[:, -1], self.axes)
+        scores = self.score(x, "all_logits", "batch len classes")
+        return step("logits", self.summary(scores, mask), self.axes)
 
 
 def make_head(config: Config) -> Head:

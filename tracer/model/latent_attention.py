@@ -96,8 +96,9 @@ class LatentAttention(Attention):
         """
         w_k, w_v = (w.weight.view(self.heads, -1, latent.shape[-1]) for w in (self.w_k, self.w_v))
         absorbed = q[..., : self.d_nope] @ w_k
-        absorbed = step("k_proj", absorbed, "batch heads q_len kv_rank", over="d_nope")
+        absorbed = step("absorbed", absorbed, "batch heads q_len kv_rank", over="d_nope")
         q = torch.cat([absorbed, q[..., self.d_nope :]], dim=-1)
+        q = step("q_absorbed", q, "batch heads q_len kv_rank+d_rope")
         k = step("k", torch.cat([latent, k_rope], -1)[:, None], "batch 1 k_len kv_rank+d_rope")
         v = step("v", latent[:, None], "batch 1 k_len kv_rank")
         weights = self.weigh(q @ k.mT, mask, positions, over="kv_rank+d_rope")

@@ -65,7 +65,7 @@ class Transformer(Part):
             raise ValueError("a model with one stack reads `tokens` alone, and takes no target")
         else:
             x = self.get_submodule(self.config.stacks[0])(tokens, mask)
-        logits: Tensor = self.head(x)
+        logits: Tensor = self.head(x, mask if target is None else target_mask)
         return logits
 
     def loss(
@@ -129,6 +129,8 @@ class Transformer(Part):
         """
         if not self.config.generates:
             raise ValueError('only a decoder with head "lm" can generate')
+        if steps < 1 or temperature < 0:
+            raise ValueError("steps must be at least 1, and temperature at least 0")
         if mask is not None and not self.encoder:
             raise ValueError("prompts can't be padded; generate from each length on its own")
         memory = self.encoder(tokens, mask) if self.encoder else None  # once, for all the steps
@@ -154,5 +156,5 @@ class Transformer(Part):
 
 def shift_right(labels: Int[Tensor, "batch len"], start: int = START) -> Tensor:
     """la neige fond [END] becomes [START] la neige fond."""
-    shifted = torch.cat([torch.full_like(labels[:, :1], start), labels[:, :-1]], dim=1)
+    shifted = torch.cat([torch.full_like(labels[..., :1], start), labels[..., :-1]], dim=-1)
     return shifted.masked_fill(shifted == IGNORE, PAD)

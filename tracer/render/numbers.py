@@ -24,7 +24,13 @@ def shape(value: Value, sizes: Mapping[str, int]) -> Line:
 
 def axes(value: Value, sizes: Mapping[str, int]) -> Line:
     names = axis_names(value, sizes)
-    return join(([Span(str(axis), f"dim {axis_colour(axis)}".strip())] for axis in names), TIMES)
+    return join(
+        ([Span(_factor(axis), f"dim {axis_colour(axis)}".strip())] for axis in names), TIMES
+    )
+
+
+def _factor(axis: Formula) -> str:
+    return f"({axis})" if len(axis.terms) > 1 else str(axis)
 
 
 def counted(count: int, noun: str) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
 from rich.cells import cell_len
@@ -80,9 +81,20 @@ def segments(lines: Iterable[Line], encoding: str = "utf-8") -> Iterator["Segmen
     from rich.style import Style
 
     for spans in lines:
+        plain = "".join(span.text for span in spans)
+        if (converted := encodable(plain, encoding)) != plain:  # symbols depend on their neighbours
+            spans = _recut(spans, converted)
         for text, style in spans:
-            yield Segment(encodable(text, encoding), Style.parse(style) if style else None)
+            yield Segment(text, Style.parse(style) if style else None)
         yield Segment.line()
+
+
+def _recut(spans: Line, text: str) -> Line:
+    """The same styles over a line's converted text, if it has kept its length."""
+    ends = [0, *accumulate(len(span.text) for span in spans)]
+    if ends[-1] != len(text):
+        return [Span(text)]
+    return [Span(text[a:b], span.style) for (a, b), span in zip(pairwise(ends), spans, strict=True)]
 
 
 def encodable(text: str, encoding: str) -> str:
@@ -90,5 +102,6 @@ def encodable(text: str, encoding: str) -> str:
     if encoding.lower().startswith("utf"):
         return text
     text = re.sub(r"(?<=[\w)²])·(?=[\w(])", "*", text)
+    text = re.sub(r"(?<=[a-z)])×|×(?=[a-z(])", ",", text)  # an x between names would be lost
     text = text.replace("²", "^2").replace("√", "sqrt ").translate(_PLAIN_GLYPHS)
     return text.encode(encoding, "backslashreplace").decode(encoding)

@@ -69,8 +69,10 @@ def _notes(trace: Trace) -> list[str]:
     notes = [f"{scores} one head's attention scores, queries by keys."]
     if trace.request.kv_cache:
         notes.append(
-            f"The cache ({trace.request.dtype}) holds every earlier key and value, so a step has "
-            "one query row." + " Cross-attention's K and V are computed in step 1." * crosses
+            f"The cache ({trace.request.dtype}) keeps what attention needs of earlier tokens, so "
+            "each step after the first has one query row."
+            + " Cross-attention's K and V are computed in step 1."
+            * crosses
         )
     if trace.plan.target and not trace.values:
         notes.append("The words are given by --target, not predicted: no weights are loaded.")

@@ -86,6 +86,8 @@ def shown_sizes(trace: Trace) -> dict[str, int]:
 
 
 def size_items(trace: Trace) -> Iterator[Line]:
+    if step := trace.focus.step:  # the lengths grow from step to step
+        yield line(f"at step {step:,}:", "dim")
     for name, size in shown_sizes(trace).items():
         colour = axis_colour(name)
         yield [Span(f"{name} ", f"dim {colour}".strip()), Span(f"{size:,}", colour)]

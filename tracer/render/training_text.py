@@ -69,7 +69,7 @@ def gradients(trace: Trace, width: int) -> Iterator[Line]:
 
 
 def _trainable(node: Node, copies: int = 1) -> Iterator[tuple[Value, int]]:
-    yield from ((w, copies) for w in node.weights if w.trainable and not w.shares)
+    yield from ((w, copies) for w in node.weights if w.learns and not w.shares)
     for child in node.children:
         yield from _trainable(child, copies * child.repeat)
 

@@ -9,10 +9,12 @@ from functools import cache
 from hashlib import sha256
 from importlib.util import find_spec
 from pathlib import Path
+from time import time
 from typing import TypeVar
 
 import msgspec
 
+from tracer import _IMPORTED_AT
 from tracer.output import cache_folder, write_whole
 
 T = TypeVar("T")
@@ -31,6 +33,8 @@ def cached(key: str, kind: type[T], compute: Callable[[], T]) -> T:
     result = compute()
     payload = msgspec.json.encode(result)
     with suppress(OSError):
+        if any(_IMPORTED_AT <= file.stat().st_mtime <= time() for file in _code_files()):
+            return result  # the old code made it, and the key may be the new code's
         path.parent.mkdir(parents=True, exist_ok=True)
         write_whole(path, _checksum(name, payload) + b"\n" + payload)
         _evict(path.parent)
@@ -49,9 +53,13 @@ def _evict(folder: Path) -> None:
 
 @cache
 def _code_version() -> bytes:
-    """A digest of our source and of torch's version, taken without importing torch."""
+    return sha256(b"".join(file.read_bytes() for file in _code_files())).digest()
+
+
+def _code_files() -> list[Path]:
+    """Our source, and the file that gives torch's version without importing torch."""
     package = Path(__file__).parents[1]
     files = [f for part in ("config", "model", "tracing") for f in (package / part).glob("*.py")]
     if (torch := find_spec("torch")) and torch.origin:
         files.append(Path(torch.origin).with_name("version.py"))
-    return sha256(b"".join(file.read_bytes() for file in sorted(files))).digest()
+    return sorted(files)

@@ -131,6 +131,8 @@ def _tiny_sizes(config: Config, taken: set[int]) -> dict[str, int]:
         choose("d_k", start=d_nope + d_rope)
     for axis in ("d_k", "encoder_d_k"):
         choose(axis, start=d_rope + 1)
+    if "encoder_d_k" in real:  # then d_v has to equal d_k
+        tiny["d_v"] = Size(tiny["d_k"], Formula.of("d_v"))
     for axis in ("max_len", "encoder_max_len"):
         choose(axis, start=longest)
     if config.tie in ("all", "embeddings") and config.src_vocab:  # one table, so one size

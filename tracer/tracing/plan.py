@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterable
 from itertools import chain
+from numbers import Integral
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import force_setattr
 
 from tracer import limits
 from tracer.config.schema import Config
@@ -44,8 +46,14 @@ class Request(Struct, frozen=True, kw_only=True):
                 raise InputError(f"{option(name)} must be one of {', '.join(allowed)}")
         for name in ("batch", "src_len", "tgt_len", "seq_len", "steps", "step"):
             value, most = getattr(self, name), limits.STEPS if "step" in name else limits.SIZE
-            if value is not None and not (type(value) is int and 1 <= value <= most):
+            if value is None:
+                continue
+            if isinstance(value, bool) or not (isinstance(value, Integral) and 1 <= value <= most):
                 raise InputError(f"{option(name)} must be a whole number from 1 to {most:,}")
+            force_setattr(self, name, int(value))  # numpy's would overflow in a count
+        for name in _TEXT_OPTIONS.values():
+            if not isinstance(getattr(self, name), str | None):
+                raise InputError(f"{option(name)} must be text")
         self._check_real_run()
 
     def _check_real_run(self) -> None:
@@ -129,7 +137,9 @@ def make_plan(model: Outline, request: Request) -> Plan:
             raise InputError(f"the image gives {longest:,} positions; leave {option(first)} out")
         given[first] = given[first] or longest or None
     asked = any(getattr(request, name) for name in (*_TEXT_OPTIONS, *words))
-    fresh = _Fresh([*model.taken, *filter(None, given.values()), request.batch or 0])
+    fresh = _Fresh(
+        [*model.taken, *filter(None, given.values()), request.batch or 0, request.steps or 0]
+    )
     lengths = {"batch": request.batch or (1 if asked else fresh.take(2))}
     stepwise = request.mode == "infer" and model.generates
     for axis, longest in model.longest.items():
@@ -192,12 +202,13 @@ def _refuse_what_does_not_apply(model: Outline, request: Request) -> None:
     if model.front_end:
         refuse(("source", "prompt"), f"doesn't apply: this model's input is {model.front_end}")
     if "seq_len" not in model.longest:
-        refuse(("seq_len", "prompt"), "is for a model with one stack; use --src-len and "
-               "--tgt-len, or --source and --target")  # fmt: skip
+        refuse(["seq_len"], "is for a model with one stack; use --src-len and --tgt-len")
+        refuse(["prompt"], "is for a model with one stack; use --source and --target")
         return
     continues = request.mode == "infer" and model.generates
-    names = ("src_len", "tgt_len", "source") + (() if continues else ("target",))
-    refuse(names, "is for an encoder-decoder; with one stack, use --seq-len or --prompt")
+    refuse(("src_len", "tgt_len"), "is for an encoder-decoder; with one stack, use --seq-len")
+    texts = ["source"] if continues else ["source", "target"]
+    refuse(texts, "is for an encoder-decoder; with one stack, use --prompt")
 
 
 def _words(name: str, text: str | None) -> tuple[str, ...]:

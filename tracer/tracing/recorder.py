@@ -68,7 +68,7 @@ class Recorder:
         self.lengths = lengths
         self.provenance = Provenance()
         self.open = [_Open("")]
-        self.leaves: list[tuple[Leaf, bool]] = []  # those that ran since the last step
+        self.leaves: list[tuple[Leaf, tuple[Any, ...]]] = []  # run since the last step, with args
         self.owners: dict[Tensor, str] = {}
 
     @contextmanager
@@ -102,6 +102,8 @@ class Recorder:
             elif not origins:
                 source = "encoder" if name == "memory" else ""  # it ran in an earlier pass
                 self.provenance.name(tensor, value, source or name)
+            elif len(origins) == 1 and origins[0].axes != value.axes:  # a slice of its source
+                self.provenance.name(tensor, value, source)
             values.setdefault(id(tensor), replace(value, name=name, source=source))
         node = _Open(call.part.path, tuple(values.values()))
         if call.part.kind == "attention":
@@ -117,15 +119,20 @@ class Recorder:
         output = self._value(call, axes)
         component = _COMPONENTS.get(call.part.kind, "norms")
         matmuls = [
-            Matmul(self._axes(output, *leaf.summed), (), component=component, gradients=1 + learns)
-            for leaf, learns in self.leaves
+            Matmul(
+                (*output.axes, *map(_named, leaf.summed)),
+                shape=(),
+                component=component,
+                gradients=1 + args[0].requires_grad,  # raw data, such as pixels, needs none
+            )
+            for leaf, args in self.leaves
             if leaf.summed
         ]
         if over:
             summed = (*output.axes, self._formula(call, over))
             matmuls.append(Matmul(summed, (), component=component, weighted=False))
         weights = [w for leaf, _ in self.leaves for w in self._weights(leaf, path, component)]
-        inputs = self.provenance.of(value)
+        inputs = () if _kind(name) == "cache" else self._inputs(value)
         node = Node(path, _kind(name), inputs, (output,), tuple(weights), tuple(matmuls))
         parent.children.append(node)
         if name == "mask" and parent.attends:
@@ -149,8 +156,12 @@ class Recorder:
         self.open[-1].children.append(replace(node, attends=done.attends))
 
     def _hook(self, leaf: Leaf) -> Callable[[nn.Module, tuple[Any, ...]], None]:
-        # An input that is raw data, such as an image's pixels, needs no gradient.
-        return lambda _, args: self.leaves.append((leaf, bool(args and args[0].requires_grad)))
+        return lambda _, args: self.leaves.append((leaf, args))
+
+    def _inputs(self, value: Tensor) -> tuple[Value, ...]:
+        """The main one first: what the step's weights act on, or else one that has a batch."""
+        origins = self.provenance.of([*(args for _, args in self.leaves), value])
+        return tuple(sorted(origins, key=lambda origin: "batch" not in origin.formula.names))
 
     def _weights(self, leaf: Leaf, path: str, component: Component) -> Iterator[Weight]:
         for name, parameter, sizes in leaf.weights:
@@ -174,10 +185,6 @@ class Recorder:
         sizes = {name: call.sizes[name] for name in re.findall(r"[a-z]\w*", axis)}
         named = {k: v.formula if isinstance(v, Size) else self.lengths[v] for k, v in sizes.items()}
         return named.get(axis) or Formula.of(evaluate(axis, named))
-
-    @staticmethod
-    def _axes(value: Value, *more: int) -> tuple[Formula, ...]:
-        return (*value.axes, *map(_named, more))
 
 
 def _named(size: int) -> Formula:

@@ -12,7 +12,7 @@ Term = tuple[int, tuple[str, ...]]
 _FIRST = (
     *("encoder_layers", "decoder_layers", "batch", "seq_len", "tgt_len", "src_len", "kv_len"),
     *("win_len", "vocab", "src_vocab", "tgt_vocab", "max_len", "experts", "top_k", "d_model"),
-    *("heads", "kv_heads", "encoder_heads", "encoder_kv_heads"),
+    *("heads", "kv_heads", "encoder_heads"),
 )
 _SPLITS = (("heads", "d_k"), ("heads", "d_v"), ("encoder_heads", "encoder_d_k"))
 _RANK = {name: rank for rank, name in enumerate(_FIRST)}

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from tracer.config.schema import Config
+from tracer.errors import InputError, quote
 from tracer.tracing.plan import Plan, Request
 from tracer.tracing.recording import Recording
 from tracer.tracing.tree import Node, Pass, Value
@@ -62,7 +63,15 @@ class Trace(Struct, frozen=True):
 
     def _tree(self, path: str) -> Node:
         top = path.partition(".")[0]
-        return next((run.tree for run in self.shown if run.tree.get(top)), self.focus.tree)
+        tree = next((run.tree for run in self.shown if run.tree.get(top)), self.focus.tree)
+        if not tree.get(path):
+            if self.whole.tree.get(path):
+                raise InputError(f"{path} is computed in training, but not in this step")
+            if path == "next_token" and self.mode == "train":
+                raise InputError("next_token belongs to inference; add --mode infer")
+            if ".cached_" in path and not self.request.kv_cache:
+                raise InputError(f"{quote(path)} needs a cache; add --mode infer --kv-cache")
+        return tree
 
 
 def steps_to_show(steps: int, asked: int | None) -> list[int]:

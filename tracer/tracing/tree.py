@@ -58,6 +58,11 @@ class Weight(Value, frozen=True, omit_defaults=True):
     routed: bool = False  # stacked along `experts`, of which a token meets top_k
     shares: str = ""  # the path of its first owner, if it is counted there
 
+    @property
+    def learns(self) -> bool:
+        """It gets a gradient: it is not frozen, and not a checkpoint's spare."""
+        return self.trainable and self.name != "unused"
+
 
 class Matmul(Value, frozen=True, omit_defaults=True):
     """A matrix product, as a tensor with one element for each multiply-add."""
@@ -175,7 +180,8 @@ class Node(Struct, frozen=True, omit_defaults=True, dict=True):
         """The same tree with every layer on its own, in the order in which they run."""
         children = [child.expanded() for child in self.children]
         unfolded: list[Node] = []
-        for stem, run in groupby(children, lambda n: n.indices and n.path.removesuffix(n.name)):
+        for stem, group in groupby(children, lambda n: n.indices and n.path.removesuffix(n.name)):
+            run = list(group)
             layers = (node.layer(index) for node in run for index in node.indices)
             unfolded += sorted(layers, key=lambda layer: layer.indices) if stem else run
         return replace(self, children=tuple(unfolded))
