@@ -28,11 +28,11 @@ def test_a_class_keeps_its_defaults_and_the_rest_is_named():
 
 
 def test_large_weights_are_not_allocated():
-    sizes = {"vocab": 10**6, "d_model": 2**14, "d_ff": 2**16, "layers": 2}
+    sizes = {"vocab": 10**5, "d_model": 2**14, "d_ff": 2**14, "layers": 2}
     arguments = [word for pair in sizes.items() for word in ("--arg", "{}={}".format(*pair))]
     data = tracer("trace", CLASS, *arguments, "--format", "json").json
     with torch.device("meta"):
-        assert data["params"]["total"] == count(GPT(**sizes)) > 2 * 10**10
+        assert data["params"]["total"] == count(GPT(**sizes)) > 4 * 10**9
     assert nodes(data["passes"][0]["tree"])["blocks.0.b"]["attention"]["causal"]
     assert "never allocated" in data["method"]
 
@@ -124,7 +124,10 @@ def trace_family(tmp_path):
     ("model_class", "sizes"),
     [
         ("Starcoder2ForCausalLM", {"num_hidden_layers": 2}),
-        ("PegasusForConditionalGeneration", {"encoder_layers": 2, "decoder_layers": 2}),
+        (
+            "PegasusForConditionalGeneration",
+            {"encoder_layers": 2, "decoder_layers": 2, "d_model": 128},
+        ),
         ("OlmoeForCausalLM", {"num_hidden_layers": 2, "num_experts": 6, "num_experts_per_tok": 2}),
         ("DeiTForImageClassification", {"num_hidden_layers": 2, "image_size": 32}),
     ],

@@ -62,6 +62,7 @@ def test_shared_unused_and_unregistered_weights():
     text = trace.render()
     for words in ("the same weights as blocks.0", "tied to tokens", "never reads spare.weight"):
         assert words in text
+    assert tracer.cost(model)["gradients_bytes"] == 4 * (trace.params.total - 12)
     assert "6 weights are not registered" in text
 
 
@@ -125,6 +126,13 @@ def test_a_million_steps():
     assert axes(scores) == ["batch", "heads", "seq_len", "seq_len"]
     with pytest.raises(tracer.InputError, match="over the limit"):
         tracer.trace(GPT(30), mode="infer", steps=10**9)
+
+
+def test_routing_that_is_too_large_to_compute_is_not_guessed_at():
+    model = small("encoders.py:TinyBert").module
+    one = tracer.trace(model, batch=1, seq_len=30).tree.flops
+    assert tracer.trace(model, batch=1000, seq_len=30).tree.flops == 1000 * one
+    assert "values that aren't there" in tracer.trace(model, batch=10**4, seq_len=30).error
 
 
 def test_experts_that_a_token_misses_are_not_active():

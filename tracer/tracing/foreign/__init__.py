@@ -5,6 +5,9 @@
         call = find_call(built)             # discover.py
         logits = call(call.sample())        # calling.py
 
+`trace_code` (trace.py) goes on from there: recorder.py puts a run on a tape, roles.py and widths.py
+label it, assemble.py makes it a tree, and axes.py keeps the names that other runs confirm.
+
 This file imports no torch, so that a command can tell what it was given before it pays for that.
 """
 

@@ -174,7 +174,11 @@ def _matmuls(step: Step) -> tuple[Matmul, ...]:
             summed = read.axes if read.shape[-1:] == dims[-1:] else axes
             axes = (*_value(step.output).axes, summed[-1])
         component = step.component or "other"
-        found.append(Matmul(axes, dims, "", "", component, step.weighted, step.gradients))
+        found.append(
+            Matmul(
+                axes, dims, component=component, weighted=step.weighted, gradients=step.gradients
+            )
+        )
     return tuple(found)
 
 
@@ -182,7 +186,14 @@ def _weight(learned: Learned, name: str, dims: tuple[int, ...]) -> Weight:
     axes = [*map(Formula.of, dims)]
     if learned.routed:
         axes[0] = Formula.of("experts")
-    return Weight(tuple(axes), dims, name, "", "other", learned.trainable, routed=learned.routed)
+    return Weight(
+        tuple(axes),
+        dims,
+        name,
+        component="other",
+        trainable=learned.trainable,
+        routed=learned.routed,
+    )
 
 
 def _used(learned: Learned, step: Step) -> Weight:

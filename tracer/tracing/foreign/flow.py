@@ -58,9 +58,8 @@ def handed_on(op: str, flows: Sequence[Flow], result: Tensor) -> Flow:
     if not (result.is_floating_point() or result.is_complex()):
         return Flow(sides=sides, is_guess=is_guess)
     learns = any(flow.learns for flow in flows) and op != "detach"
-    weights = tuple(dict.fromkeys(weight for flow in flows for weight in flow.weights))
     if not data:
-        return Flow(None, sides, False, learns, weights, is_guess=is_guess)
+        return Flow(None, sides, False, learns, weights_in(flows), is_guess=is_guess)
     scores = next((flow for flow in data if flow.pairing), data[0])
     is_spread = op in _STATISTICS or (op == "sum" and data[0].is_square)
     is_logged = op == "log" and data[0].scale == "probabilities"
@@ -99,7 +98,20 @@ def _branches_from(stream: Flow, branch: Flow) -> bool:
     return is_stream and bool(branch.after and branch.behind & ~stream.behind)
 
 
-def keeps_width(op: str, tensor: Tensor, result: Tensor) -> bool:
+def weights_in(flows: Sequence[Flow]) -> tuple[Learned, ...]:
+    return tuple(dict.fromkeys(weight for flow in flows for weight in flow.weights))
+
+
+def width_of(op: str, given: Sequence[Tensor], flows: Sequence[Flow], result: Tensor) -> Width:
+    """The last axis that the operands hand on, which makes theirs one; or else a new one."""
+    kept = (f.width for t, f in zip(given, flows, strict=True) if _keeps_width(op, t, result))
+    first, *others = [*filter(None, kept)] or [Width(result.shape[-1])]
+    for other in others:
+        first.join(other)
+    return first
+
+
+def _keeps_width(op: str, tensor: Tensor, result: Tensor) -> bool:
     """Whether the result's last axis is this operand's, and not another of the same size."""
     if not (tensor.ndim and result.ndim) or tensor.shape[-1] != result.shape[-1]:
         return False

@@ -14,8 +14,7 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 
 Function = Callable[..., Any]
 
-_LARGE = 2**20  # elements
-_LARGE_WEIGHT = 2**16
+_LARGE_WEIGHT = 2**16  # elements
 # torch's layers make their weights with `empty`. What the others make may be a mask or a table.
 _ALLOCATIONS = {torch.empty: _LARGE_WEIGHT} | dict.fromkeys(
     (torch.zeros, torch.ones, torch.rand, torch.randn), 2**24
@@ -127,11 +126,15 @@ class Hollow(Listener):
             return func(*args, **kwargs)
         if writes(name) and any(hollow):
             return args[0]
-        size = max((tensor.numel() for tensor in tensors_in(result)), default=0)
-        stays_hollow = size > _LARGE if self.vast else all(hollow)
+        stays_hollow = any(map(_is_large, tensors_in(result))) if self.vast else all(hollow)
         if stays_hollow and not writes(name):
             return result
         return _each(_stand_in, result) if any(hollow) else func(*args, **kwargs)
+
+
+def _is_large(tensor: Tensor) -> bool:
+    """Masks and choices of experts are cheap to make, and their values matter."""
+    return tensor.numel() > (2**20 if tensor.is_floating_point() else 2**23)
 
 
 def _on_meta(func: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:

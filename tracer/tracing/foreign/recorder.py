@@ -16,8 +16,9 @@ from tracer.tracing.foreign.flow import (
     handed_on,
     hidden_by,
     is_residual,
-    keeps_width,
     normalises,
+    weights_in,
+    width_of,
 )
 from tracer.tracing.foreign.hollow import Function, Listener, operands, tensors_in, writes
 from tracer.tracing.foreign.products import UNCOUNTED, Product, product
@@ -28,6 +29,7 @@ _FIRST_ONLY = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
 _SHAPE_ONLY = ("new_", "zeros_like", "ones_like", "empty_like", "full_like", "randn_like")
 _SOFTMAX = {"softmax", "exp"}
 _CHOICES = {"topk", "argmax", "max"}
+_COUNTING = {"nonzero", "argwhere", "unique", "masked_select", "bincount", "histc"}
 _LOOKUPS = {"embedding", "getitem", "index_select"}
 
 
@@ -80,6 +82,8 @@ class Recorder(Listener):
         given = operands(args, kwargs)
         if name == "dropout":
             return given[0]
+        if any(self.flow(tensor).is_guess for tensor in _deciding(name, args, given)):
+            raise RuntimeError(f"the size of what {name} gives depends on values that aren't there")
         try:
             result = func(*args, **kwargs)
         except Exception as error:
@@ -111,17 +115,16 @@ class Recorder(Listener):
 
     def _other(self, op: str, given: list[Tensor], flows: list[Flow], result: Tensor) -> Flow:
         flow = handed_on(op, flows, result)
-        weights = tuple(dict.fromkeys(weight for own in flows for weight in own.weights))
+        if not result.is_floating_point() and any(tensor.is_meta for tensor in given):
+            flow = flow._replace(is_guess=True)
+        weights = weights_in(flows)
         is_lookup = op == "embedding" or (op in _LOOKUPS and bool(flow.weights and flow.sides))
         if any(weight.routed for weight in weights) and not flow.is_data:
             return flow  # one expert's slice, on its way to a product
         if not (flow.is_data or is_lookup or flow.weights) or not result.ndim:
             return flow
-        kept = [f.width for t, f in zip(given, flows, strict=True) if keeps_width(op, t, result)]
-        widths = [width for width in kept if width and not is_lookup] or [Width(result.shape[-1])]
-        for width in widths[1:]:
-            widths[0].join(width)
-        flow = flow._replace(width=widths[0])
+        width = Width(result.shape[-1]) if is_lookup else width_of(op, given, flows, result)
+        flow = flow._replace(width=width)
         if op in _SOFTMAX and flow.pairing and flow.hidden is None:
             flow = flow._replace(hidden=hidden_by(given[0]))
         data = [tensor for tensor, own in zip(given, flows, strict=True) if own.is_data]
@@ -144,7 +147,7 @@ class Recorder(Listener):
         data = [tensor for tensor, own in zip(found.factors, factors, strict=True) if own.is_data]
         flow = handed_on(op, flows, result)
         output = Seen(tuple(result.shape), Width(result.shape[-1]) if result.ndim else None)
-        weights = tuple(dict.fromkeys(weight for own in flows for weight in own.weights))
+        weights = weights_in(flows)
         step = self._step(op, data or found.factors, output, weights)
         step.work, step.weighted, step.after = found.work, len(data) < 2, flow.after
         step.comes_first = bool(data) and not flow.behind & self._attended
@@ -175,7 +178,7 @@ class Recorder(Listener):
         attention = fused(self.scopes.current, options, flows, result)
         self.tape.attentions.append(attention)
         flow = handed_on("attention", [*flows.values()], result)
-        attention.scores.weights = tuple(w for own in flows.values() for w in own.weights)
+        attention.scores.weights = weights_in([*flows.values()])
         self.flows[result] = self._past(flow, attention.context)
 
     def _step(
@@ -216,3 +219,10 @@ class Recorder(Listener):
             step.scope.items.remove(step)
         self._routed[key] = experts.gather(step, earlier)
         return self._routed[key]
+
+
+def _deciding(name: str, args: Sequence[Any], given: list[Tensor]) -> list[Tensor]:
+    """The operands whose values set the size of the result."""
+    if name == "__getitem__":
+        return [tensor for tensor in given[1:] if tensor.dtype == torch.bool]
+    return given if name in _COUNTING or (name == "where" and len(args) == 1) else []

@@ -122,7 +122,8 @@ def _whole(run: Run) -> Node:
     if not run.unused:
         return tree
     names = ", ".join(weight.name for weight in run.unused[:3]) + ", …" * (len(run.unused) > 3)
-    node = Node("(unused)", "module", weights=run.unused, note=f"this pass never reads {names}")
+    weights = tuple(replace(weight, name=f"unused {weight.name}") for weight in run.unused)
+    node = Node("(unused)", "module", weights=weights, note=f"this pass never reads {names}")
     return replace(tree, children=(*tree.children, node))
 
 

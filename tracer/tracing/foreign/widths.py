@@ -68,18 +68,14 @@ def _heads(attention: Attention, lengths: dict[str, int]) -> Iterator[tuple[str,
         return
     keys = attention.context.work[0][-1]
     queries = keys if len(set(attention.sides)) == 1 else lengths.get("tgt_len", keys)
-    heads, shared = (
-        prod(s.dims[:-1]) // (lengths["batch"] * n or 1) for s, n in ((q, queries), (k, keys))
-    )
+    heads = prod(q.dims[:-1]) // (lengths["batch"] * queries or 1)
+    shared = prod(k.dims[:-1]) // (lengths["batch"] * keys or 1)
     if heads > 1 or len(q.dims) > 3:
         yield "heads", heads
     for step in attention.k.after:  # most models repeat shared keys before the product
-        if (
-            step.name == "k_proj"
-            and step.output.dims[-1] % k.dims[-1] == 0
-            and len(step.output.dims) < 4
-        ):
-            shared = step.output.dims[-1] // k.dims[-1]
+        count, rest = divmod(step.output.dims[-1], k.dims[-1])
+        if step.name == "k_proj" and len(step.output.dims) < 4 and not rest:
+            shared = count
     if shared < heads:
         yield "kv_heads", shared
     yield from (("d_k", q.dims[-1]), ("d_v", v.dims[-1]))
