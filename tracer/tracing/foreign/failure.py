@@ -80,7 +80,8 @@ def contained() -> Iterator[None]:
     sys.stdin, sys.argv = io.StringIO(), argv[:1]
     os.environ.setdefault(_NO_COMPILE, "1")
     try:
-        with _descriptor_muted(), redirect_stdout(_Nowhere()), warnings.catch_warnings(action="ignore"):
+        quiet = warnings.catch_warnings(action="ignore")
+        with _descriptor_muted(), redirect_stdout(_Nowhere()), quiet:
             yield
     finally:
         sys.stdin, sys.argv = stdin, argv
