@@ -19,7 +19,7 @@ RIGHT = {
         "(B, H, T, S)", "BxHxTxS", "(batch_size, num_heads, target_seq_len, source_seq_len)",
         "(batch size, heads, target length, source length)", "（1，8，4，2）", "(8, tgt_len, 2,)",
         "(batch=1, heads=8, tgt_len=4, src_len=2)", "(B, h, T, S) = (1, 8, 4, 2)", "shape: 4x2",
-        r"$4 \times 2$", "4 \times 2",
+        r"$4 \times 2$", "4 \times 2", "[4, 2] per head", "8 heads x 4 x 2",
     ],
     ONE_HOT: ["(2, 50,000)", "(2,50,000)", "2x50,000", "(2, 50 000)", "2 × 50_000", "(2, 50k)",
               "(src_len, vocab_size)", "(seq_len, src_vocab)", "(2, |V|)", "(2, 5e4)"],
@@ -36,7 +36,8 @@ RIGHT = {
         "4 x 512 x 512", "4*512*d_model", "4·D_MODEL**2", "3*h*d*d_k + h*d_v*d", "1,048,576 params",
         "4 * 512^2 = 1,048,576", "1,048,576 ≈ 1M", r"4 \cdot d_{\text{model}}^2",
     ],
-    FFN: ["8*d^2 + 5*d", "2*d_model*d_ff + 2560", "(d+1)*d_ff + (d_ff+1)*d", "2*512*2,048+2,048+512"],
+    FFN: ["8*d^2 + 5*d", "2*d_model*d_ff + 2560", "(d+1)*d_ff + (d_ff+1)*d",
+          "2*512*2,048+2,048+512"],
     "params.total": [TOTAL, "3*vocab*512 + 44,101,632", "76.8M + layers*7350272"],
     "params.encoder.embedding": ["25.6M", "25.6 million"],
     "params.encoder.layers": ["6 * 3,150,336", "encoder_layers * 3150336"],
@@ -157,6 +158,17 @@ def test_rounding_passes_only_where_it_is_allowed_and_right():
     assert verdict("params.total", "121M", rounding=["cost"]) == "rounded"
 
 
+def test_two_slips_that_give_one_number_are_both_named():
+    message = result("params.total", 120_901_632 - 30_720).message
+    assert "biases" in message and "norms" in message
+
+
+def test_a_pre_ln_layer_by_its_named_values():
+    named = "input, norm, attention output, residual sum, norm, feed-forward output, output"
+    assert verdict(f"order.{LAYER}", named, norm_position="pre") == "pass"
+    assert verdict(f"order.{LAYER}", named) == "norm_position"
+
+
 def test_a_decoder_only_model():
     assert verdict("params.total", 124_439_808, GPT) == "pass"
     assert verdict("params.total", 124_439_808 + 50_257 * 768, GPT) == "tied_counted_twice"
@@ -175,6 +187,7 @@ def test_a_decoder_only_model():
     [
         ("shapes.decoder.layers.3.cross_attn.scores", "decoder.layers.3.cross_attention.scores?"),
         ("shapes.decoder.layers.6.norm1", "run from 0 to 5"),
+        ("shapes.encoder.layers.-1", "did you mean encoder.layers.0?"),
         ("params.totl", "did you mean total?"),
         ("shaeps.logits", "did you mean shapes?"),
         ("cost.forward_flop", "did you mean forward_flops?"),

@@ -168,6 +168,13 @@ def test_each_student_has_a_variant_that_never_changes(command):
     assert found["s001"]["notes"] == [] and "student" in found["s003"]["notes"][0]
 
 
+def test_every_variant_reaches_the_steps_that_are_asked_about(command):
+    write("hw.toml", 'config = "classroom"\nvariants = true\n[step_12]\nlogits = ""')
+    for number in range(12):
+        write(f"in/s{number:03}.toml", '[step_12]\nlogits = "(t, vocab)"')
+    assert all(entry["passed"] for entry in scores(command, "hw.toml", "in").values())
+
+
 def test_students_text_stays_text(command):
     write("in/=1+1.toml", '[params]\ntotal = "\\u001b[2J<b>&[red]"\n"\\u001b[31m" = 1')
     status, out, _ = command("grade", ASSIGNMENT, "in", RIGHT, "-o", "m.csv", "-o", "m.xml")

@@ -14,7 +14,9 @@ from tracer.coursework.marking import mark
 from tracer.coursework.quiz import make_quiz
 from tracer.render.handout import render_exercise
 
-MODELS = st.sampled_from([None, None, "classroom-pre-ln", "gpt2", "bert-base", "t5-small", "deepseek-v3"])  # fmt: skip
+MODELS = st.sampled_from(
+    [None, None, "classroom-pre-ln", "gpt2", "bert-base", "t5-small", "deepseek-v3"]
+)
 SEEDS = st.integers(0, 10**6)
 
 

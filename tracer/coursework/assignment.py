@@ -1,6 +1,7 @@
 """What a sheet fixes for everyone who answers it: the model, sizes, questions and points."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from tracer.config.files import Data
@@ -10,6 +11,7 @@ from tracer.config.values import number, read_value
 from tracer.coursework.probes.catalogue import PROBES
 from tracer.coursework.questions import ask
 from tracer.coursework.questions.base import Question
+from tracer.coursework.questions.tokens import read_step
 from tracer.coursework.setting import Setting, load_sheet_model
 from tracer.coursework.sheet import Sheet, flatten, split_name
 from tracer.coursework.variants import draw_variant, student_number, with_sizes
@@ -63,7 +65,7 @@ class Assignment:
         if not (student and (variants := self.settings.get("variants"))):
             return self.sized({})
         number = student_number(self.settings.get("seed", ""), student)
-        return draw_variant(variants, number, self.sized)
+        return draw_variant(variants, number, self._long_enough)
 
     def ask_all(self, setting: Setting) -> dict[str, Question]:
         questions = {}
@@ -78,6 +80,18 @@ class Assignment:
         if key not in self._models:
             self._models[key] = load_sheet_model(settings, self.sheet.folder)
         return Setting(self._models[key], settings, self.cache)
+
+    def _long_enough(self, sizes: dict[str, int]) -> Setting:
+        """A variant must reach every step that is asked about."""
+        setting = self.sized(sizes)
+        if sizes and self._last_step:
+            setting.inference(self._last_step)
+        return setting
+
+    @cached_property
+    def _last_step(self) -> int:
+        steps = (read_step(key.removeprefix("tokens.").partition(".")[0]) for key in self.questions)
+        return max((step[0] for step in steps if step), default=0)
 
     def _read_points(self, table: Data) -> dict[str, float]:
         names = {"default", *self.names, *(name.partition(".")[0] for name in self.names)}

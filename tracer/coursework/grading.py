@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from tracer.config.spellings import canonical
 from tracer.coursework.assignment import Assignment, Code, gather
@@ -118,7 +118,8 @@ def _grade_sheet(assignment: Assignment, submission: Submission, reveal: bool) -
 def _ignored_settings(sheet: Sheet, setting: Setting, student: str) -> Iterator[str]:
     """Most often this means that a student answered someone else's variant."""
     fixed = {canonical(key): value for key, value in flatten(setting.settings.get("set", {}))}
-    fixed = setting.settings | fixed | setting.sizes | {"student": student}
+    usual = {"rounding": False, **asdict(setting.request)}
+    fixed = usual | setting.settings | fixed | setting.sizes | {"student": student}
     given = {key: value for key, value in sheet.settings.items() if key != "set"}
     given |= {canonical(key): value for key, value in flatten(sheet.settings.get("set", {}))}
     harmless = ("version", "title", "name", "points", "variants", "seed")

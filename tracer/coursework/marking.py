@@ -1,5 +1,6 @@
 """Mark a sheet: one result for each answer, whatever is wrong with the others."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -89,3 +90,7 @@ def _assumptions(setting: Setting, results: Sequence[Result]) -> Iterator[str]:
     for axis, size in setting.plan.lengths.items():
         if axis != "batch" and not {axis, TEXTS[axis]} & setting.settings.keys():
             yield f"The sheet gives no {axis}, so it is taken as {size:,}."
+    counts_steps = any(re.search("infer|decode_|final_", r.name.lower()) for r in results)
+    open_ended = setting.config.generates and "seq_len" in setting.sizes
+    if counts_steps and open_ended and not {"steps", "target"} & setting.settings.keys():
+        yield f"The sheet gives no steps, so they are taken as {setting.inference().steps:,}."

@@ -12,7 +12,7 @@ _SHORT = {
     "batch": "b",
     "heads": "h nh n_h",
     "vocab": "v",
-    "d_model": "d c e hidden d_m",
+    "d_model": "d c e d_m hidden hidden_dim embedding_size d_emb",
     "d_k": "d_h hs d_q",
     "d_ff": "f d_f",
     "src_len": "s src source t_src l_src n_src t_s l_s t_enc",

@@ -29,6 +29,7 @@ SECTIONS = (
     *("shapes", "step_1", "cached_step_1", "params", "cost", "order", "sources", "masks"),
     *("axes", "positions", "learned", "runs", "tokens"),
 )
+_MOST_FAULTS = 20
 _SYNONYMS = {"model": "config", "shape": "shapes", "parameters": "params", "costs": "cost"}
 
 _KEY = r"""(?:[\w.\-\[\] ]|"[\w.\-\[\] ]*+"|'[\w.\-\[\] ]*+')++"""
@@ -78,7 +79,7 @@ def is_blank(answer: object) -> bool:
 def split_name(name: str) -> tuple[str, str]:
     """A question's section and key in one spelling: Step.3.Layers[0] gives step_3, layers.0."""
     name = re.sub(r"\[(\d+)\]", r".\1", name.lower())
-    name = ".".join("_".join(part.replace("-", " ").split()) for part in name.split("."))
+    name = ".".join("_".join(part.split()) for part in re.sub(r"\b-", " ", name).split("."))
     name = re.sub(r"^((?:cached_)?step)[._]?(?=\d)", r"\1_", name)
     section, _, key = name.partition(".")
     return _SYNONYMS.get(section, section), key
@@ -99,6 +100,8 @@ def _sheet(data: Mapping[str, object], folder: Path) -> Sheet:
             _take(sheet, str(spelling), value)
         except InputError as error:
             sheet.faults.append(str(error))
+        if len(sheet.faults) > _MOST_FAULTS:  # it is some other kind of file
+            raise InputError(sheet.faults[0])
     if (version := sheet.settings.get("version", VERSION)) > VERSION:
         raise InputError(f"it is a sheet of version {version}; update tracer to open it")
     if len(sheet.answers) > limits.QUESTIONS:

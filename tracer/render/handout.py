@@ -9,6 +9,7 @@ from tracer.accounting.parameters import conventions
 from tracer.config.convert import to_data
 from tracer.config.files import Data
 from tracer.config.presets import preset_files
+from tracer.config.schema import AXES
 from tracer.coursework.marking import solution
 from tracer.coursework.quiz import Exercise, Item
 from tracer.coursework.setting import Setting
@@ -50,7 +51,9 @@ def givens(setting: Setting) -> list[str]:
     texts = [(key, setting.settings.get(key)) for key in TEXTS.values()]
     start = ["tgt_len counts the decoder's positions, [START] included."] * ("tgt_len" in sizes)
     tables = {k: v for k, v in to_data(config).items() if isinstance(v, dict)}
-    special = ", ".join(f"{key} = {value}" for key, value in flatten(tables))
+    rest = (pair for pair in flatten(tables) if tuple(pair[0].split(".")) not in AXES.values())
+    special = ", ".join(f"{key} = {value}".lower() for key, value in rest)
+    rounded = " and ".join(filter(setting.allows_rounding, ("params", "cost")))
     return [
         f"{kind.capitalize()} ({', '.join(style)}).",
         ", ".join(f"{name}={size}" for name, size in shown.items()) + ".",
@@ -58,6 +61,7 @@ def givens(setting: Setting) -> list[str]:
         *start,
         *conventions(config),
         *[f"Also: {special}."] * bool(special),
+        *[f"Rounded figures, such as 1.2M, will do for {rounded}."] * bool(rounded),
     ]
 
 

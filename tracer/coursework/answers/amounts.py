@@ -18,6 +18,7 @@ _NOUNS = {
     "bytes": _NOUN.format("bytes?"),
     "batch": _NOUN.format("sequences?"),
 }
+_LABEL = re.compile(r"^(?:total|answer|params|parameters|flops|bytes)? ?[=:] ?")
 _ROUGHLY = re.compile(r"^(?:~|≈|about|approx(?:imately|\.)?|roughly|around)")
 _FIGURE = re.compile(r"(\d[\d,_ .]*?(?:e[+-]?\d+)?) ?([a-z]*)")
 _ROUGHEST = Fraction(1, 20)  # two significant figures are never further out
@@ -38,13 +39,13 @@ class Amount(NamedTuple):
     def _within(self, exact: int, units: Number) -> bool:
         if self.precision <= 1:
             return False
-        error = abs(self.formula({}) - exact)
+        error = abs(Fraction(self.formula({})) - exact)
         return error <= units * self.precision and error <= _ROUGHEST * exact
 
 
 def read_amounts(text: str, noun: str) -> list[Amount]:
     """One amount for each side of 4·512² = 1,048,576. What follows a ≈ is only a gloss."""
-    text = _ROUGHLY.sub("", tidy(text).removeprefix("=")).partition("≈")[0]
+    text = _ROUGHLY.sub("", _LABEL.sub("", tidy(text))).partition("≈")[0]
     sides = (re.sub(_NOUNS[noun], "", side.strip()).strip() for side in text.split("="))
     return [_figure(side, noun) or Amount(parse(side)) for side in sides]
 

@@ -7,12 +7,14 @@ import re
 from functools import lru_cache
 from itertools import islice, product
 
+from tracer import limits
 from tracer.coursework.answers.formulas import tidy
 from tracer.errors import InputError
 
 Axes = tuple[str, ...]
 _SCALAR = ("", "scalar", "a scalar", "a single number")
 _WRAPPER = re.compile(r"^(?:(?:shape|size) ?[:=]? ?(?=[(\[\d])|torch\.size|an? (?=\d))| matrix$")
+_LABEL = re.compile(r"(?<=\d) (?:heads|tokens|words|positions)\b| (?:per|for each) head$")
 _NUMBERS = re.compile(r"(?<![\w.])[1-9]\d{0,2}(?:[, ]\d{3}(?![\d_.]))+")
 _SURELY_GROUPED = re.compile(r"(?<![\w.])([1-9]\d{0,2})((?:[, ]0\d\d(?!\d))+)")  # no axis is 048
 _GROUP_MARK = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
@@ -20,7 +22,12 @@ _GROUP_MARK = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
 
 def claims(text: str) -> list[str]:
     """Each shape that the text says it is: both sides of (B, T) = (1, 4), and of (B=1, T=4)."""
-    sides = [_bare(side) for side in _split(_WRAPPER.sub("", tidy(text)), "=")]
+    text = _LABEL.sub("", _WRAPPER.sub("", tidy(text)))
+    if text and _depths(text)[-1]:
+        raise InputError("its brackets don't pair up")
+    if max(_depths(text), default=0) > limits.NESTING:
+        raise InputError(f"it is nested more than {limits.NESTING} levels deep")
+    sides = [_bare(side) for side in _split(text, "=")]
     return [claim for side in sides for claim in _names_and_values(side)]
 
 
@@ -56,6 +63,8 @@ def _axes(text: str, flat: bool) -> Axes:
             if not all(parts):
                 raise InputError("one of its axes is empty")
             return tuple(parts)
+    if "," in text:
+        raise InputError("write the axes alone, with commas between: (2, 5, 64)")
     return tuple(text.split()) if re.fullmatch(r"[\w ]+", text) and not flat else (text,)
 
 
@@ -69,7 +78,7 @@ def _names_and_values(text: str) -> list[str]:
 def _bare(text: str) -> str:
     """Without the brackets around the whole of it."""
     text = text.removeprefix("torch.size").removesuffix(".").strip()
-    while text[:1] + text[-1:] in ("()", "[]") and min(_depths(text)[:-1]) > 0:
+    while text[:1] + text[-1:] in ("()", "[]", "{}") and min(_depths(text)[:-1]) > 0:
         text = text[1:-1].strip()
     return text
 

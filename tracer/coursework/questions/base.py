@@ -1,5 +1,6 @@
 """What every question can do."""
 
+from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
 
@@ -15,6 +16,19 @@ COINCIDENCE = Verdict(
     "That comes to the right number at these sizes, but only by coincidence: check each name.",
     "coincidence",
 )
+
+
+def likely_cause(fitting: Iterable[tuple[str, str]]) -> Verdict | None:
+    """From the kinds and hints of the slips that fit. If two fit equally well, both are named."""
+    hints: dict[str, str] = {}
+    for kind, hint in fitting:
+        if not (hints and "+" in kind):  # one slip is likelier than two at once
+            hints.setdefault(kind, hint)
+    if not hints:
+        return None
+    first, *others = hints.values()
+    also = "".join(f" Or else {hint[0].lower()}{hint[1:]}" for hint in others[:1])
+    return Verdict(False, first + also, next(iter(hints)))
 
 
 class Question(Protocol):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from tracer.coursework.questions.shape_slips import UNGROUPED
 from tracer.tracing.plan import BYTES, DType
 from tracer.tracing.terms import Formula
 from tracer.tracing.tree import Node, Weight
@@ -101,6 +102,8 @@ _COMMON = (
 )
 _RARER = (
     _OUTPUT,
+    Edit("tying_assumed", "both embeddings and the output are taken as one matrix",
+         lambda node: _one_embedding(_without_output(node))),
     Edit("one_embedding", "a token embedding is left out, or taken as shared", _one_embedding),
     Edit("biases_added", "the output is given a bias that it doesn't have", _biased("output")),
     Edit("biases_added", "the feed-forward is given biases that it lacks", _biased("feed_forward")),
@@ -158,6 +161,7 @@ def part_slips(key: str, formula: Formula) -> Iterator[Slip]:
     if rest:
         hint = "It looks like every layer is counted, where one is asked for."
         yield Slip("all_layers", hint, formula * Formula.of(f"{stack}_layers"))
+    yield _ungrouped(formula)
     if key.endswith("attention"):
         hint = "It looks like d_model for d_k: each head has only its own share of the matrices."
         yield Slip("d_model_for_d_k", hint, formula * Formula.of("heads"))
@@ -181,8 +185,7 @@ def factor_slips(key: str, formula: Formula, dtype: DType) -> Iterator[Slip]:
         yield from over(2, "one_moment", "AdamW keeps one number for each weight, not two")
     if key.startswith(("kv_cache", "final_kv_cache")):
         yield from over(2, "keys_only", "the cache holds keys or values, but not both")
-        hint = "It looks like heads for kv_heads: several query heads share each key and value."
-        yield Slip("heads_for_kv_heads", hint, formula.rewrite(("kv_heads",), "heads"))
+        yield _ungrouped(formula)
     if "bytes" in key:
         yield from over(BYTES[dtype], "elements_for_bytes", "elements are counted, not bytes")
         if BYTES[dtype] == 2:
@@ -190,6 +193,10 @@ def factor_slips(key: str, formula: Formula, dtype: DType) -> Iterator[Slip]:
         else:
             yield from over(2, "wrong_dtype", f"16-bit numbers are counted, not {dtype}")
     yield Slip("batch_left_out", "It looks like the batch is left out.", _without(formula, "batch"))
+
+
+def _ungrouped(formula: Formula) -> Slip:
+    return Slip("heads_for_kv_heads", UNGROUPED, formula.rewrite(("kv_heads",), "heads"))
 
 
 def _without(formula: Formula, name: str) -> Formula:

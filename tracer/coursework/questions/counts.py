@@ -13,7 +13,7 @@ from tracer.coursework.answers.polynomial import Polynomial
 from tracer.coursework.equivalence import equivalent
 from tracer.coursework.names import Scope
 from tracer.coursework.questions import count_slips
-from tracer.coursework.questions.base import COINCIDENCE, WRONG, Verdict
+from tracer.coursework.questions.base import COINCIDENCE, WRONG, Verdict, likely_cause
 from tracer.coursework.questions.count_slips import Slip
 from tracer.coursework.questions.figures import FIGURES, TOTALS
 from tracer.coursework.questions.paths import describe, find_value
@@ -62,14 +62,17 @@ class CountQuestion:
             return Verdict(True, "")
         if amount.unit and amount.is_near(exact):
             return self._close()
-        for slip in self.slips():
-            if slip.formula(self.sizes) == value and self._is(written, slip.formula):
-                return Verdict(False, slip.hint, slip.kind)
+        equal = (slip for slip in self.slips() if slip.formula(self.sizes) == value != exact)
+        if cause := likely_cause((s.kind, s.hint) for s in equal if self._is(written, s.formula)):
+            return cause
         if amount.is_near(exact):
             return self._close()
         if self.noun == "bytes" and _in_other_units(amount).rounds(exact):
             hint = "It looks like mixed units: 1 MB is 1,000,000 bytes, and 1 MiB is 1,048,576."
             return Verdict(False, hint, "binary_units")
+        if not exact:
+            hint = "It has none of its own: look at which part owns the weights that it uses."
+            return Verdict(False, hint, "not_its_own")
         return COINCIDENCE if value == exact else WRONG
 
     def _is(self, written: Polynomial, formula: Formula) -> bool:

@@ -13,7 +13,8 @@ _HEADS = "(?:multi ?head(?:ed)? )?"
 _ATTENTION = f" ?{_HEADS}(?:attention|attn|mha)"
 _PARTS = {
     CROSS: f"{_HEADS}(?:cross|encoder decoder|enc dec|source)(?:{_ATTENTION})?",
-    MASKED: f"(?:masked|causal) {_HEADS}(?:self(?:{_ATTENTION})?|attention|attn|mha)",
+    MASKED: f"(?:masked|causal) {_HEADS}(?:self(?:{_ATTENTION})?|attention|attn|mha)"
+    f"|self{_ATTENTION} (?:masked|causal)(?! self| attention| multi)",
     SELF: f"{_HEADS}self(?:{_ATTENTION})?",
     "attention": _ATTENTION.removeprefix(" ?"),
     FEED_FORWARD: "feed ?forward|ffn?|mlp|moe|(?:mixture of )?experts",
@@ -41,7 +42,9 @@ class OrderQuestion:
         parts = [part for part in self.parts if part not in (NORM, ADD) or part in written]
         if MASKED not in written:
             parts = [SELF if part == MASKED else part for part in parts]
-        if written == parts:
+        # Courses call a layer's last sum or norm its output.
+        ends = parts[-1] in (NORM, ADD) and text.strip(" .").lower().endswith("output")
+        if written == parts or (ends and written == parts[:-1]):
             return Verdict(True, self.answer)
         mine, true = ([p for p in ps if p not in (NORM, ADD)] for ps in (written, parts))
         slips = (

@@ -18,6 +18,7 @@ class Slip(NamedTuple):
     exact: bool = False  # no axis may be left out
 
 
+UNGROUPED = "It looks like heads for kv_heads: several query heads share each key and value."
 _HEAD = "It looks like d_model for d_k: each head has only its own share of the width."
 _VOCAB = "It looks like d_model for the vocabulary size: here each word has an entry."
 # The right axis, what was written for it, the slip's name, and its hint.
@@ -42,8 +43,7 @@ _CONFUSIONS = (
      "It looks like the vocabulary size for d_model: here each token is a vector, not a word."),
     ("tgt_vocab", "src_vocab", "source_for_target",
      "It looks like the source's vocabulary for the target's."),
-    ("kv_heads", "heads", "heads_for_kv_heads",
-     "It looks like heads for kv_heads: several query heads share each key and value."),
+    ("kv_heads", "heads", "heads_for_kv_heads", UNGROUPED),
 )  # fmt: skip
 _SHIFT = "It looks like the target isn't shifted: the decoder reads [START] and then the words"
 

@@ -8,7 +8,7 @@ from tracer.coursework.answers.polynomial import Polynomial
 from tracer.coursework.answers.shapes import claims, readings
 from tracer.coursework.equivalence import equivalent
 from tracer.coursework.names import Scope
-from tracer.coursework.questions.base import COINCIDENCE, WRONG, Verdict
+from tracer.coursework.questions.base import COINCIDENCE, WRONG, Verdict, likely_cause
 from tracer.coursework.questions.paths import describe, find_value
 from tracer.coursework.questions.shape_slips import Axes, Slip, shape_slips, step_slips
 from tracer.coursework.setting import Setting
@@ -91,9 +91,9 @@ class ShapeQuestion:
         return self._diagnose(written)
 
     def _diagnose(self, written: Written) -> Verdict:
-        fitting = (slip for slip in self._slips() if self._fits(written, slip.axes, slip.exact))
-        if slip := next(fitting, None):
-            return Verdict(False, slip.hint, slip.kind)
+        fitting = (s for s in self._slips() if self._fits(written, s.axes, s.exact))
+        if cause := likely_cause((slip.kind, slip.hint) for slip in fitting):
+            return cause
         numbers = [Polynomial.of(axis(self.sizes)) for axis in written]
         return COINCIDENCE if self._fits(numbers, self.value.axes) else WRONG
 
