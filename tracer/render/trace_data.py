@@ -28,6 +28,7 @@ def trace_json(trace: Trace, view: View) -> Json:
         "model": trace.name,
         "mode": trace.mode,
         "dtype": trace.request.dtype,
+        "weights_bytes": trace.weights_bytes,
         "sizes": trace.sizes | trace.plan.lengths,
         "params": {key: formulas[key](trace.whole.sizes) for key in counts},
         "passes": [_pass(trace, run, nodes, view) for run, nodes in selected],
@@ -93,6 +94,7 @@ def trace_tables(trace: Trace, view: View) -> list[Table]:
     """A table for each tree on view, and one for the steps."""
     header = ["part", "input", "output", "axes", "parameters"]
     sizes = ", ".join(f"{name} {size:,}" for name, size in shown_sizes(trace).items())
+    sizes += f"; {numbers.byte_size(trace.weights_bytes)} of weights in {trace.request.dtype}"
     found: list[Table] = []
     for run, nodes in view.select(trace, trace.shown):
         if run.step and not view.only:

@@ -10,7 +10,6 @@ from tracer.render.screen import Line, Span, flow, line, wrap
 from tracer.render.steps import run_counts, steps_table
 from tracer.render.tree_text import tree_lines
 from tracer.render.values import values_lines
-from tracer.tracing.plan import BYTES
 from tracer.tracing.trace import Trace
 from tracer.tracing.tree import Node, Pass
 
@@ -96,9 +95,7 @@ def size_items(trace: Trace) -> Iterator[Line]:
 def _summary(trace: Trace) -> Iterator[Line]:
     yield from size_items(trace)
     if trace.mode == "infer":  # in training, the gradients give the same figure
-        dtype = trace.request.dtype
-        weights = byte_size(trace.whole.tree.params * BYTES[dtype])
-        yield [Span(f"{dtype} weights ", "dim"), Span(weights)]
+        yield [Span(f"{trace.request.dtype} weights ", "dim"), Span(byte_size(trace.weights_bytes))]
 
 
 def _steps(trace: Trace, width: int) -> Iterator[Line]:

@@ -21,7 +21,17 @@ def trace_model(model: Loaded, request: Request, cache: bool = True) -> Trace:
         passes = [run] if (run := blueprint.encode(plan)) else []
         passes += [blueprint.step(plan, step, request.kv_cache) for step in steps]
         notes += () if config.generates else (_why_no_steps(config),)
-    return Trace(model.name, request, plan, whole, tuple(passes), config, METHOD, notes)
+    return Trace(
+        model.name,
+        request,
+        plan,
+        whole,
+        tuple(passes),
+        config,
+        METHOD,
+        notes,
+        trees=blueprint.trees,
+    )
 
 
 def _why_no_steps(config: Config) -> str:

@@ -48,7 +48,9 @@ class Request(Struct, frozen=True, kw_only=True):
             value, most = getattr(self, name), limits.STEPS if "step" in name else limits.SIZE
             if value is None:
                 continue
-            if isinstance(value, bool) or not (isinstance(value, Integral) and 1 <= value <= most):
+            if isinstance(value, bool) or not (
+                isinstance(value, Integral) and 1 <= int(value) <= most
+            ):
                 raise InputError(f"{option(name)} must be a whole number from 1 to {most:,}")
             force_setattr(self, name, int(value))  # numpy's would overflow in a count
         for name in _TEXT_OPTIONS.values():

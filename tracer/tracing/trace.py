@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from tracer.config.schema import Config
 from tracer.errors import InputError, quote
-from tracer.tracing.plan import Plan, Request
+from tracer.tracing.plan import BYTES, Plan, Request
 from tracer.tracing.recording import Recording
 from tracer.tracing.tree import Node, Pass, Value
 from tracer.tracing.values import Values
@@ -34,6 +34,10 @@ class Trace(Struct, frozen=True):
             return tuple(self.config.stacks)
         found = {node.attends.queries for node in self.whole.tree.walk() if node.attends}
         return tuple(stack for stack in ("encoder", "decoder") if stack in found and not self.error)
+
+    @property
+    def weights_bytes(self) -> int:
+        return self.whole.tree.params * BYTES[self.request.dtype]
 
     @property
     def steps(self) -> list[Pass]:
