@@ -68,7 +68,7 @@ def _read(model: Transformer, checkpoint: Checkpoint, texts: Texts, listener: Li
     if config.head == "none":
         return Values(tokens, (), maps)
     if config.head == "sequence":
-        logits, read = logits[None], (read[model.head.summary],)
+        logits, read = logits[None], (read[-1 if model.head.causal else 0],)
     name = (lambda n: str(checkpoint.classes.get(str(n), f"class {n}"))) if config.labels else show
     labels: Sequence[int | None] = texts.labels or [None] * len(read)
     rows = zip(read, logits.log_softmax(-1), labels, strict=True)
