@@ -177,6 +177,8 @@ def test_every_variant_reaches_the_steps_that_are_asked_about(command):
 
 def test_students_text_stays_text(command):
     write("in/=1+1.toml", '[params]\ntotal = "\\u001b[2J<b>&[red]"\n"\\u001b[31m" = 1')
+    lone = write("s001.json", r'{"config": "classroom", "params": {"\ud800": 1}}')
+    assert command("check", lone, "--format=json")[0] == 1
     status, out, _ = command("grade", ASSIGNMENT, "in", RIGHT, "-o", "m.csv", "-o", "m.xml")
     assert status == 0 and "\x1b" not in out and "most missed" in out
     rows = list(csv.DictReader(Path("m.csv").read_text("utf-8").splitlines()))

@@ -92,11 +92,11 @@ def _spreadsheet(book: Gradebook) -> Table:
 
 def _json(book: Gradebook) -> dict[str, object]:
     def entry(grade: Grade) -> dict[str, object]:
-        error = {"error": "; ".join(grade.problems)} if grade.problems else {}
+        error = {"error": safe("; ".join(grade.problems))} if grade.problems else {}
         return {"student": safe(grade.student), **report_json(grade.report), **error}
 
     return {
-        "title": book.title,
+        "title": safe(book.title),
         "submissions": [entry(grade) for grade in book.grades],
         "most_missed": dict(book.most_missed()),
         "commonest_slips": dict(book.commonest_slips()),

@@ -5,7 +5,7 @@ from functools import partial
 
 from tracer.coursework.report import UNANSWERED, Report, Result
 from tracer.render.formats import Rendered, to_json
-from tracer.render.screen import Line, Span, flow, line, width_of, wrap
+from tracer.render.screen import Line, Span, flow, line, safe, width_of, wrap
 
 REPORT_FORMATS = ("text", "json")
 _LABELS = {
@@ -23,12 +23,12 @@ def render_report(report: Report, format: str) -> Rendered:
 
 def report_json(report: Report) -> dict[str, object]:
     return {
-        "subject": report.subject,
+        "subject": safe(report.subject),
         "passed": report.passed,
         "score": plain_points(report.score),
         "max_score": plain_points(report.max_score),
         "results": [_result_json(result) for result in report.results],
-        "notes": report.notes,
+        "notes": [safe(note) for note in report.notes],
     }
 
 
@@ -76,11 +76,12 @@ def plain_points(points: float) -> float:
 
 
 def _result_json(result: Result) -> dict[str, object]:
-    extras = {"kind": result.kind, "location": result.location, "details": result.details}
+    details = [safe(detail) for detail in result.details]
+    extras = {"kind": result.kind, "location": safe(result.location or ""), "details": details}
     return {
-        "name": result.name,
+        "name": safe(result.name),
         "status": result.status,
-        "message": result.message,
+        "message": safe(result.message),
         "points": plain_points(result.points),
         **{key: value for key, value in extras.items() if value},
     }
