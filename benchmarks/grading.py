@@ -8,6 +8,7 @@ import random
 import re
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from harness import command, compare
@@ -47,7 +48,8 @@ def write_class(folder: Path, students: int) -> None:
 
 def main(students: int = 500) -> None:
     with tempfile.TemporaryDirectory() as name:
-        write_class(folder := Path(name), students)
+        with ProcessPoolExecutor(1) as apart:  # or torch's memory would count against every run
+            apart.submit(write_class, folder := Path(name), students).result()
         marks = folder / "marks.json"
         grade = command("grade", folder / "assignment.toml", folder / "class", "-o", marks)
         compare({f"grade {students} sheets": grade}, {"the same again": grade})
