@@ -54,7 +54,8 @@ def contenders(name, text):
 def main():
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    print(f"ms per token, median of {REPEATS}; {STEPS} tokens; {torch.get_num_threads()} threads")
+    torch.set_num_threads(1)  # so that CPU time is the time taken, whatever else is running
+    print(f"CPU ms per token on one thread; {STEPS} tokens, median of {REPEATS} runs")
     for name, text in TEXTS.items():
         runs = contenders(name, text)
         outputs = [decode() for decode in runs.values()]  # and a warm-up
@@ -62,9 +63,9 @@ def main():
         times = {label: [] for label in runs}
         for _ in range(REPEATS):  # in turns, so that a busy moment slows all alike
             for label, decode in runs.items():
-                start = time.perf_counter()
+                start = time.process_time()
                 decode()
-                times[label].append((time.perf_counter() - start) * 1000 / STEPS)
+                times[label].append((time.process_time() - start) * 1000 / STEPS)
         medians = (f"{label} {statistics.median(ms):5.1f}" for label, ms in times.items())
         print(f"{name:36}", *medians, sep="  ")
 

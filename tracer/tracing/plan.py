@@ -148,7 +148,9 @@ def make_plan(model: Outline, request: Request) -> Plan:
         room = longest - 2 * (stepwise and axis == "seq_len" and longest > 2)
         lengths[axis] = given[axis] or fresh.take(7 if axis == "tgt_len" else 5, room)
         if longest and lengths[axis] > longest:
-            raise InputError(f"{axis} {lengths[axis]:,} is more than max_len {longest:,}; {_CURE}")
+            raise InputError(
+                f"{axis} {lengths[axis]:,} is more than max_len {longest:,}; {_cure(request)}"
+            )
     plan = Plan(lengths, 0, words["source"], words["target"], words["prompt"])
     return _with_steps(plan, model, request, fresh) if stepwise else plan
 
@@ -157,7 +159,8 @@ def option(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-_CURE = "ask for fewer, or --set max_len"
+def _cure(request: Request) -> str:
+    return "ask for fewer" + ("" if request.weights else ", or --set max_len")
 
 
 class _Fresh:
@@ -185,7 +188,7 @@ def _with_steps(plan: Plan, model: Outline, request: Request, fresh: _Fresh) -> 
         raise InputError(f"--step {request.step:,} is past the last step, {steps:,}")
     if longest and (last := plan.length_at(steps)) > longest:
         raise InputError(
-            f"step {steps:,} needs {last:,} positions, past max_len {longest:,}; {_CURE}"
+            f"step {steps:,} needs {last:,} positions, past max_len {longest:,}; {_cure(request)}"
         )
     lengths = plan.lengths | ({"tgt_len": steps} if "tgt_len" in plan.lengths else {})
     return Plan(lengths, steps, plan.source, plan.target, plan.prompt)

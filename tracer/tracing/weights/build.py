@@ -32,8 +32,8 @@ def trace_with_weights(
     config, parameters = loaded.config, trace_model(loaded, Request(), cache).whole.tree.params
     with blame(loaded.name), needs_extra("weights", "--weights"):
         make_plan(Outline.of(config), request)  # for the options that no run of it takes
-        check_request(config, request)
         checkpoint = open_checkpoint(loaded.name, config, parameters)
+        check_request(config, request)
         texts = read_texts(config, checkpoint, request)
         make_plan(Outline.of(config), texts.request)  # for the lengths, now in real tokens
         layers, notes = layers_to_keep(config, texts.request)
