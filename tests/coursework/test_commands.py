@@ -100,8 +100,8 @@ def test_a_sheet_that_cannot_be_used_says_why(command, text, cause):
     assert status == 2 and cause in err
 
 
-def test_a_repeat_never_imports_torch(command):
-    command("check", RIGHT)
+def test_a_repeat_never_imports_torch():
+    in_a_process("check", RIGHT)
     for arguments in (("check", WRONG, "--reveal"), ("quiz", "--seed=8", "--format=toml")):
         outcome, imported = in_a_process(*arguments)
         assert outcome.out and not imported
