@@ -50,7 +50,7 @@ def test_the_memory_needed_is_held_against_what_is_free(checkpoint, monkeypatch)
     ("options", "message"),
     [
         ("", '--prompt "TEXT"'),
-        ("--source w4", "use --seq-len or --prompt"),
+        ("--source w4", "use --prompt"),
         ("--prompt w4", "two tokens or more"),
         ("--prompt w4x --mode infer", "'w4x', which is not in the model's vocabulary"),
         ("--prompt w4 --mode infer --target w5", "chooses its own words"),
