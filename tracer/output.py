@@ -1,15 +1,7 @@
-"""Where our own files go, and writing a file whole or not at all."""
+"""Writing a file whole or not at all."""
 
 import os
 from pathlib import Path
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("TRACER_CACHE_DIR"):
-        return Path(chosen)
-    from platformdirs import user_cache_path
-
-    return user_cache_path("transformer-tracer")
 
 
 def write_whole(path: Path, content: bytes) -> None:

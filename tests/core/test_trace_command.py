@@ -61,6 +61,7 @@ def test_users_text_stays_text():
     assert "\\x1b[2J" in out and "[red]a[/red]" in out
     assert not {"\x1b", "\u202e"} & set(out)
     assert "\x1b" not in tracer("trace", "\x1b[2J.toml").err
+    assert tracer("trace", "tiny", "--source", "caf\udce9", "--format", "json").json["source"]
 
 
 def test_expand_depth_only_and_set():

@@ -1,7 +1,6 @@
 """hf:org/name, against a stand-in for the hub on this machine."""
 
 import json
-import os
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -9,6 +8,7 @@ import pytest
 
 import tracer
 from tests.huggingface.test_files import LLAMA
+from tracer.config.huggingface.hub import _fetch
 
 CONFIG = "/resolve/main/config.json"
 
@@ -17,6 +17,7 @@ CONFIG = "/resolve/main/config.json"
 def serve(monkeypatch, tmp_path):
     """Start a server that answers each path with a status and a body, or a place to go."""
     servers = []
+    _fetch.cache_clear()  # a port may come round again
 
     def start(pages):
         class Handler(BaseHTTPRequestHandler):
@@ -47,25 +48,12 @@ def serve(monkeypatch, tmp_path):
         server.server_close()
 
 
-def test_a_config_is_fetched_again_only_if_its_copy_is_old_or_damaged(serve, tmp_path):
+def test_a_config_is_fetched_once_by_each_process_and_never_stored(serve, tmp_path):
     hub = serve({f"/org/name{CONFIG}": (200, json.dumps(LLAMA))})
     for _ in range(2):
         assert tracer.load_config("hf:org/name") == tracer.load_config(LLAMA)
     assert len(hub.asked) == 1
-    (copy,) = tmp_path.glob("hub/*")
-    for spoil in (lambda: os.utime(copy, (0, 0)), lambda: copy.write_text("{")):
-        spoil()
-        assert tracer.load_config("hf:org/name") == tracer.load_config(LLAMA)
-    assert len(hub.asked) == 3
-
-
-def test_old_copies_are_cleared_away(serve, tmp_path):
-    serve({f"/org/{name}{CONFIG}": (200, json.dumps(LLAMA)) for name in "ab"})
-    tracer.load_config("hf:org/a")
-    (old,) = tmp_path.glob("hub/*")
-    os.utime(old, (0, 0))
-    tracer.load_config("hf:org/b")
-    assert [path != old for path in tmp_path.glob("hub/*")] == [True]
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_token_goes_to_the_hub_and_nowhere_else(serve, monkeypatch):
@@ -86,11 +74,10 @@ def test_the_token_goes_to_the_hub_and_nowhere_else(serve, monkeypatch):
         ((200, "<html>Sign in to the Wi-Fi"), "line 1"),
     ],
 )
-def test_a_bad_answer_is_explained_and_not_kept(serve, answer, message, tmp_path):
+def test_a_bad_answer_is_explained(serve, answer, message):
     serve({f"/org/name{CONFIG}": answer})
     with pytest.raises(tracer.InputError, match=f"hf:org/name: .*{message}"):
         tracer.load_config("hf:org/name")
-    assert not list(tmp_path.glob("hub/*"))
 
 
 def test_a_hub_that_is_down(serve):

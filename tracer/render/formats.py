@@ -1,5 +1,6 @@
 """Each result in each of its formats: a Screen for "text", and otherwise a file's content."""
 
+import json
 from collections.abc import Sequence
 from functools import partial
 
@@ -24,7 +25,9 @@ WRITERS = {"markdown": markdown, "latex": latex, "csv": csv}
 
 
 def to_json(data: object) -> str:
-    return msgspec.json.format(msgspec.json.encode(data), indent=2).decode() + "\n"
+    """msgspec indents much faster than json does, but can't write text that isn't Unicode."""
+    compact = json.dumps(data, ensure_ascii=False, default=msgspec.to_builtins)
+    return msgspec.json.format(compact.encode(errors="replace"), indent=2).decode() + "\n"
 
 
 def render_trace(trace: Trace, view: View, format: str) -> Rendered:

@@ -3,6 +3,7 @@
 The cache can only save time. Whatever goes wrong with it, the model is simply run again.
 """
 
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -15,17 +16,17 @@ from typing import TypeVar
 import msgspec
 
 from tracer import _IMPORTED_AT
-from tracer.output import cache_folder, write_whole
+from tracer.output import write_whole
 
 T = TypeVar("T")
-MAX_ENTRIES = 500  # of about 50 kB each
+MAX_ENTRIES = 500  # of about 100 kB each
 _ENTRY = "[0-9a-f]" * 64 + ".trace"  # the folder may be the user's own: touch nothing else
 
 
 def cached(key: str, kind: type[T], compute: Callable[[], T]) -> T:
     """`key` holds everything but the code itself that can change what `compute` returns."""
     name = sha256(_code_version() + key.encode()).hexdigest()
-    path = cache_folder() / f"{name}.trace"
+    path = _folder() / f"{name}.trace"
     with suppress(OSError, msgspec.DecodeError):
         checksum, _, payload = path.read_bytes().partition(b"\n")
         if checksum == _checksum(name, payload):
@@ -39,6 +40,14 @@ def cached(key: str, kind: type[T], compute: Callable[[], T]) -> T:
         write_whole(path, _checksum(name, payload) + b"\n" + payload)
         _evict(path.parent)
     return result
+
+
+def _folder() -> Path:
+    if chosen := os.environ.get("TRACER_CACHE_DIR"):
+        return Path(chosen)
+    from platformdirs import user_cache_path
+
+    return user_cache_path("transformer-tracer")
 
 
 def _checksum(name: str, payload: bytes) -> bytes:

@@ -1,18 +1,13 @@
-"""Fetch a model's config.json from the Hugging Face hub, and keep it for a day."""
+"""Fetch a model's config.json from the Hugging Face hub. A copy on disk could be out of date."""
 
 import os
 import re
-import time
-from contextlib import suppress
-from hashlib import sha256
-from pathlib import Path
+from functools import lru_cache
 
 from tracer import limits
-from tracer.config.files import Data, parse_data, parse_json, read_data
+from tracer.config.files import Data, parse_data, parse_json
 from tracer.errors import InputError, quote
-from tracer.output import cache_folder, write_whole
 
-KEEP_SECONDS = 24 * 60 * 60
 _REPOSITORY = re.compile(r"(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 
 
@@ -21,25 +16,10 @@ def download_config(repository: str) -> Data:
         raise InputError(f"{quote(repository)} is no model's name; write hf:org/name")
     hub = os.environ.get("HF_ENDPOINT") or "https://huggingface.co"
     url = f"{hub.rstrip('/')}/{repository}/resolve/main/config.json"
-    copy = cache_folder() / "hub" / f"{sha256(url.encode()).hexdigest()}.json"
-    with suppress(OSError, InputError):  # a missing or damaged copy only costs a download
-        if _is_fresh(copy):
-            return read_data(copy)
-    text = _fetch(url)
-    data = parse_data(text, parse_json)
-    with suppress(OSError):
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(copy, text.encode())
-        for other in copy.parent.glob("[0-9a-f]" * 64 + ".json"):
-            if other != copy and not _is_fresh(other):
-                other.unlink()
-    return data
+    return parse_data(_fetch(url), parse_json)
 
 
-def _is_fresh(copy: Path) -> bool:
-    return abs(time.time() - copy.stat().st_mtime) < KEEP_SECONDS
-
-
+@lru_cache(maxsize=64)  # marking a class loads one model many times
 def _fetch(url: str) -> str:
     from http.client import HTTPException
     from urllib.error import HTTPError

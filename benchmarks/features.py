@@ -1,0 +1,56 @@
+"""Each feature through the command and through Python, on a small input and on larger ones."""
+
+import time
+from functools import partial
+
+from harness import command, compare
+
+import tracer
+
+FORMATS = ("text", "json", "markdown", "latex", "svg", "html")
+
+
+def deep(layers: int, format: str) -> list[str]:
+    options = (f"--set=layers={layers}", "--expand", "--detail", f"--format={format}")
+    return command("trace", "llama-3-8b", *options)
+
+
+def commands() -> None:
+    first = {
+        "cost base, first run": command("cost", "base"),
+        "trace FILE.py:NAME": command("trace", "examples/buggy_gpt.py:GPT"),
+    }
+    repeat = {
+        "params, three models": command("params", "base", "gpt3", "deepseek-v3", "--explain"),
+        "cost, 10 steps": command("cost", "deepseek-v3", "--steps=10"),
+        "cost, a million steps": command("cost", "deepseek-v3", "--steps=1e6"),
+        "trace, a million steps": command("trace", "deepseek-v3", "--mode=infer", "--steps=1e6"),
+        "check, a sheet": command("check", "examples/homework/submissions/right.toml"),
+        "quiz, a sheet": command("quiz", "--seed=1", "--format=toml"),
+        **{f"126 layers, {format}": deep(126, format) for format in FORMATS},
+        **{f"1,260 layers, {format}": deep(1260, format) for format in FORMATS[:2]},
+    }
+    compare(first, repeat)
+
+
+def calls() -> None:
+    cases = {
+        "trace base": partial(tracer.trace, "base"),
+        "trace deepseek-v3, inference": partial(tracer.trace, "deepseek-v3", mode="infer"),
+        "params deepseek-v3": partial(tracer.params, "deepseek-v3"),
+        "cost deepseek-v3": partial(tracer.cost, "deepseek-v3"),
+        "check, a sheet": partial(tracer.check, "examples/homework/submissions/right.toml"),
+    }
+    print("\n| in Python, with its text | ms |\n| --- | ---: |")
+    for name, call in cases.items():
+        times = []
+        for _ in range(11):
+            start = time.perf_counter()
+            call().render()
+            times.append(time.perf_counter() - start)
+        print(f"| {name} | {sorted(times)[5] * 1000:.0f} |")
+
+
+if __name__ == "__main__":
+    commands()
+    calls()
