@@ -118,6 +118,7 @@ LATENT = {"kv_rank": 8, "d_nope": 8, "d_rope": 4}
     ("keys", "message"),
     [
         ({"decoder_layers": 0}, "no layers"),
+        ({"share_layers": [0] * 10_001}, "longer than the limit"),
         ({"kv_heads": 3}, "heads 8 is not divisible by kv_heads 3"),
         ({"positions": "learned"}, "needs max_len"),
         ({"positions": "rotary", "d_k": 7}, "7 is odd"),

@@ -5,6 +5,7 @@ from decimal import Decimal
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
+from tracer import limits
 from tracer.errors import InputError, quote, suggest
 
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,_ \xa0\u202f])\d{3}(?:\1\d{3})*", re.ASCII)
@@ -38,6 +39,8 @@ def options(hint: Any) -> tuple[Any, ...]:
 
 
 def read_value(key: str, value: object, hint: Any) -> Any:
+    if isinstance(value, list | tuple) and len(value) > limits.LAYERS:
+        raise InputError(f"{key} is longer than the limit of {limits.LAYERS:,} entries")
     for option in options(hint):
         if (result := _read_as(option, value)) is not None:
             return result

@@ -24,9 +24,7 @@ def shape(value: Value, sizes: Mapping[str, int]) -> Line:
 
 def axes(value: Value, sizes: Mapping[str, int]) -> Line:
     names = axis_names(value, sizes)
-    return join(
-        ([Span(_factor(axis), f"dim {axis_colour(axis)}".strip())] for axis in names), TIMES
-    )
+    return join(([Span(_factor(axis), axis_colour(axis))] for axis in names), TIMES)
 
 
 def _factor(axis: Formula) -> str:

@@ -88,8 +88,7 @@ def size_items(trace: Trace) -> Iterator[Line]:
     if step := trace.focus.step:  # the lengths grow from step to step
         yield line(f"at step {step:,}:", "dim")
     for name, size in shown_sizes(trace).items():
-        colour = axis_colour(name)
-        yield [Span(f"{name} ", f"dim {colour}".strip()), Span(f"{size:,}", colour)]
+        yield line(f"{name} {size:,}", axis_colour(name))
 
 
 def _summary(trace: Trace) -> Iterator[Line]:

@@ -55,7 +55,7 @@ def tree_lines(
             indent = min(label + given, width - width_of(row.axes))
             yield [*pad([guide], indent), *row.axes]
         named = row.axes
-        yield from wrap(row.note, width, "dim italic", row.below, row.below)
+        yield from wrap(row.note, width, "italic", row.below, row.below)
 
 
 def _cells(
