@@ -33,6 +33,7 @@ _TABLE = {
         ("future_leak", "-1e9", "1e-9"),
         ("padding_leak", "self.heads(x, x, x, mask)", "self.heads(x, x, x)"),
         ("padding_leak", "memory, memory, src_mask)", "memory, memory)"),
+        ("crash", "memory, memory, src_mask)", "memory, memory, tgt_mask)"),
         ("head_mixing", ".view(n, -1, self.h, self.d_k).transpose(1, 2)", ".view(n, self.h, -1, self.d_k)"),
         ("head_mixing", "x.transpose(1, 2).reshape(", "x.reshape("),
         ("softmax_axis", "fit.softmax(dim=-1)", "fit.softmax(dim=1)"),
@@ -201,6 +202,26 @@ _TABLE = {
     ],
     "encoders.py:TinyBert": [
         ("causal_encoder", "(x, x, x, key", "(x, x, x, attn_mask=x.new_ones(x.size(1), x.size(1)).triu(1).bool(), key"),
+    ],
+    "handmade.py:TransformerLM": [
+        ("softmax_axis", "e.sum(dim=dim, keepdim=True)", "e.sum()"),
+        ("shared_layers", "(Linear(d_model, d_model) for _ in range(4))", "[Linear(d_model, d_model)] * 4"),
+        ("unused_parameters", "x = layer(x)\n        return self.head(self.ln_final(x))", "y = layer(x)\n        return self.head(self.ln_final(y))"),
+        ("no_positions", "return out", "return x"),
+        ("missing_residual", "x + self.attn(", "x * self.attn("),
+        ("correct", ".flatten(-2))", ".flatten(-2) * x.sigmoid())"),
+    ],
+    "stacked.py:Model": [
+        ("correct", '"bhts,bhse,hed->btd"', '"...hts,...hse,hed->...td"'),
+        ("future_leak", "torch.where(at[:, None] >= at, fit, -1e9)", "fit"),
+        ("softmax_axis", "softmax(-1)", "softmax(-2)"),
+        ("score_scale", " / q.shape[-1] ** 0.5", ""),
+        ("missing_norm", "rms(x, self.last)", "x"),
+        ("shared_layers", "self.qkv[i]", "self.qkv[0]"),
+    ],
+    "reviews.py:Stars": [
+        ("padding_leak", ", src_key_padding_mask=~keep", ""),
+        ("unused_parameters", "self.stack(x, src_key_padding_mask=~keep)", "self.layer(x, src_key_padding_mask=~keep)"),
     ],
     # Single parts.
     "annotated.py:attend": [

@@ -83,6 +83,7 @@ LIBRARY_SIZES = {"hidden_size": 32, "num_attention_heads": 4, "num_hidden_layers
 FAMILIES = {
     "GPT2LMHeadModel": {"bos_token_id": 1, "eos_token_id": 2},
     "LlamaForCausalLM": {"num_key_value_heads": 2, "intermediate_size": 48},
+    "MixtralForCausalLM": {"num_key_value_heads": 2, "intermediate_size": 48},
     "BertForMaskedLM": {"intermediate_size": 48},
     "T5ForConditionalGeneration": {"d_ff": 48, "d_kv": 8, "num_decoder_layers": 2},
     "BartForConditionalGeneration": {

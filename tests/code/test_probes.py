@@ -4,8 +4,10 @@ import json
 import linecache
 
 import pytest
+from torch import nn
 
 from tests.code.edits import EDITS, MODELS, Edit
+from tracer import InputError
 from tracer.coursework.probes import PROBES, check_code
 
 
@@ -88,12 +90,70 @@ def test_a_probe_that_does_not_apply_puts_no_points_at_stake():
     assert report.score == report.max_score == 16
 
 
-def test_a_model_that_may_be_an_encoder_is_not_accused_of_leaking(tmp_path):
-    source = (MODELS / "raw.py").read_text().replace("TinyLM", "Net").replace("-torch.inf", "fit")
-    (tmp_path / "net.py").write_text(source)
-    assert status(check_code(f"{tmp_path}/net.py:Net"), "future_leak") == "not_checked"
-    (tmp_path / "net.py").write_text(source + "\nNet.causal = True\n")
-    assert status(check_code(f"{tmp_path}/net.py:Net"), "future_leak") == "fail"
+@pytest.mark.parametrize(
+    ("mask", "remark", "verdict"),
+    [
+        ("fit", "", "fail"),
+        ("fit", "# It learns to reverse its input.", "not_checked"),
+        ("fit", "PAD = 0", "not_checked"),
+        ("fit", "PAD = 0\nModel.causal = True", "fail"),
+        ("fit", "PAD = 0  # as in GPT-2", "fail"),
+        ("fit", "Model.causal = False", "not_checked"),
+        ("torch.where(at[:, None] <= at, fit, -1e9)", "PAD = 0", "fail"),
+    ],
+)
+def test_a_model_that_may_be_an_encoder_is_not_accused_of_leaking(mask, remark, verdict, tmp_path):
+    source = (MODELS / "stacked.py").read_text()
+    source = source.replace("torch.where(at[:, None] >= at, fit, -1e9)", mask)
+    (tmp_path / "net.py").write_text(f"{source}\n{remark}\n")
+    assert status(check_code(f"{tmp_path}/net.py:Model"), "future_leak") == verdict
+
+
+@pytest.mark.parametrize(
+    ("target", "old", "new", "line"),
+    [
+        ("handmade.py:TransformerLM", "a * torch.sigmoid(a)", "a", "return self.w2("),
+        (
+            "handmade.py:TransformerLM",
+            "self.head(self.ln_final(x))",
+            "softmax(self.head(self.ln_final(x)), -1)",
+            "e / e.sum",
+        ),
+        ("stacked.py:Model", "x + F.gelu", "F.gelu", "F.gelu"),
+        ("stacked.py:Model", "torch.ones(dim))", "torch.ones(dim)) * 2", "spread.rsqrt(), gain"),
+    ],
+)
+def test_hand_made_steps_are_located(target, old, new, line, tmp_path):
+    first = check_code(Edit(target, "", old, new).apply(tmp_path)).results[0]
+    file, _, number = first.location.rpartition(":")
+    assert line in linecache.getline(file, int(number))
+
+
+def test_a_scale_on_the_weights_is_not_called_missing(tmp_path):
+    source = (MODELS / "stacked.py").read_text().replace(" / q.shape[-1] ** 0.5", "")
+    (tmp_path / "net.py").write_text(source.replace("self.qkv[i]", "self.qkv[i] / 12**0.25"))
+    assert status(check_code(f"{tmp_path}/net.py:Model"), "score_scale") == "not_checked"
+
+
+def test_a_model_with_no_attention_does_not_pass():
+    with pytest.raises(InputError, match="no attention"):
+        check_code(nn.Sequential(nn.Embedding(20, 8), nn.Linear(8, 20)))
+
+
+def test_the_report_says_how_it_read_the_masks(tmp_path):
+    edit = Edit("annotated.py:make_model", "correct", "mask == 0", "mask == 1")
+    notes = " ".join(check_code(edit.apply(tmp_path)).notes)
+    assert "`src_mask` as (batch, 1, keys), True to hide" in notes
+
+
+def test_a_part_may_share_its_width_with_a_constant_of_the_file(tmp_path):
+    edit = Edit("handmade.py:Block", "correct", "RMSNorm(d_model)\n", "RMSNorm(D_MODEL)\n")
+    target = edit.apply(tmp_path)
+    with (tmp_path / "handmade.py").open("a") as file:
+        file.write("D_MODEL = 64\n")
+    report = check_code(target)
+    assert report.passed
+    assert "d_model=64" in report.notes[0]
 
 
 def test_compiled_code_is_refused_rather_than_misread(tmp_path):

@@ -9,6 +9,7 @@ from torch import Tensor
 from tracer.coursework.probes.graph import (
     FUSED,
     MULTIHEAD,
+    SCALINGS,
     Op,
     flow,
     only,
@@ -182,9 +183,10 @@ def projection_behind(op: Op) -> Op | None:
 
 
 def _meeting(entry: Op, output: Op) -> Op | None:
-    """Where a sublayer's output first meets a path that went around it."""
+    """Where a sublayer's output first meets a path that went around it. A gate is no sum."""
     around = set(flow(entry.origin))
-    return next((op for op in flow(output)[1:] if op in around), None)
+    met = next((op for op in flow(output)[1:] if op in around), None)
+    return None if met and met.name in SCALINGS else met
 
 
 def _widening(last: Op, taken: set[Op]) -> Op | None:

@@ -48,7 +48,7 @@ def softmax_axis(subject: Subject) -> str:
         for axis, name in enumerate(("batch", "positions")):
             if _sums_to_one(logits.exp(), axis):
                 seen = f"the log-probabilities are normalised over the {name}, not the vocabulary"
-                raise Bug(seen, subject.base.last("log_softmax"))
+                raise Bug(seen, subject.base.last_step("log_softmax"))
     return "each query's weights sum to 1 over the keys"
 
 
@@ -56,6 +56,8 @@ def _check_axis(attention: Attention, weights: Tensor) -> None:
     """The keys' axis is the one that is summed away when the weights meet the values."""
     keys = [axis for axis, at in enumerate(attention.row.nonzero().T) if len(at.unique()) > 1]
     summed = [axis for axis in range(weights.ndim) if _sums_to_one(weights, axis)]
+    if not summed and _sums_to_one(weights.flatten(), 0):
+        raise Bug("the attention weights sum to 1 over all axes together", attention.weights)
     if len(keys) != 1 or not summed:
         raise CannotCheck("can't tell which axis the weights are normalised over")
     if keys[0] not in summed:
@@ -79,7 +81,7 @@ def softmaxed_logits(subject: Subject) -> str:
     if any(_sums_to_one(t, axis) for t in given for axis in range(t.ndim) if t.shape[axis] > 1):
         raise Bug(
             "softmax has been applied to the logits: they are positive and sum to 1",
-            run.last("softmax"),
+            run.last_step("softmax"),
         )
     return "the output is logits or log-probabilities"
 
@@ -197,7 +199,13 @@ def _scale(attention: Attention) -> tuple[float | None, int, bool]:
     factor = float(torch.tensor(gains).prod()) if None not in gains and d_k else None
     is_merged = any(op.origin.inputs and not op.origin.is_product for op in (queries, keys))
     is_split = scores is not None and attention.core.origin is not scores
-    return factor, d_k, is_merged or is_split or any(map(_rescales, steps))
+    is_folded = any(map(_is_scaled, [*queries.origin.learned, *keys.origin.learned]))
+    return factor, d_k, is_merged or is_split or is_folded or any(map(_rescales, steps))
+
+
+def _is_scaled(weight: Op) -> bool:
+    """The factor may be applied to the weights that make Q or K, where we don't measure it."""
+    return weight.name in SCALINGS or any(map(_is_scaled, weight.learned))
 
 
 def _is_shift(op: Op) -> bool:

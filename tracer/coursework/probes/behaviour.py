@@ -120,7 +120,7 @@ def source_ignored(subject: Subject) -> str:
         # The second attention of a decoder layer is the one that should read the source.
         cores = (attention.core for attention in subject.base.anatomy.attentions)
         decoding = [core for core in cores if side_of(core) == "target"]
-        at = decoding[1] if len(decoding) > 1 else None
+        at = decoding[1] if len(decoding) > 1 else subject.base.last_step()
         raise Bug("changing the whole source changed nothing in the output", at)
     return "the output depends on the source"
 

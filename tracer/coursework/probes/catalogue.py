@@ -13,9 +13,9 @@ _LEAKS = ("future_leak", "padding_leak")
 
 PROBES: dict[str, Probe] = {
     "crash": Probe(
-        "Real batches come in every size, and a source is rarely as long as its target.",
-        "Take each size from the tensor that it belongs to, and replace in-place updates such "
-        "as `x += y` with `x = x + y`.",
+        "It must run at any batch size, and a source is rarely as long as its target.",
+        "Take each size and mask from the side that it belongs to: in cross-attention, K, V and "
+        "the mask are the source's. If the backward pass fails, write `x = x + y` for `x += y`.",
     ),
     "unregistered_parameters": Probe(
         "The optimiser, `.to()`, `.eval()` and `state_dict()` never reach these weights.",
@@ -24,7 +24,7 @@ PROBES: dict[str, Probe] = {
         ("dropout_in_eval",),
     ),
     "shared_layers": Probe(
-        "The stack has one layer's weights, applied again and again.",
+        "One set of weights does the work of several, so the model is smaller than it looks.",
         "Build each layer afresh: `nn.ModuleList(Layer(...) for _ in range(n))`, never "
         "`[layer] * n`.",
         ("unused_parameters",),

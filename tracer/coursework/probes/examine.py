@@ -1,6 +1,7 @@
 """Build the model, run every probe on it, and put the cause ahead of its symptoms."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 
@@ -20,6 +21,7 @@ from tracer.coursework.probes import (
     wiring,
 )
 from tracer.coursework.probes.catalogue import PROBES
+from tracer.coursework.probes.graph import FUSED, MULTIHEAD
 from tracer.coursework.probes.subject import Subject
 from tracer.coursework.probes.verdicts import Bug, CannotCheck, DoesNotApply
 from tracer.coursework.report import Report, Result
@@ -122,7 +124,19 @@ def _copy(built: Built) -> nn.Module:
 def _probe(built: Built, call: Call, twin: Built | None) -> list[Result]:
     crash = _verdict("crash", lambda: native.crash(call))  # first, while the weights are its own
     subject = cache(lambda: Subject(built, call, twin))
-    return [crash, *(_verdict(p.__name__, lambda: p(subject())) for p in _PROBES)]  # noqa: B023
+    results = [crash, *(_verdict(p.__name__, lambda: p(subject())) for p in _PROBES)]  # noqa: B023
+    if all(result.status != "fail" for result in results) and _lacks_attention(subject):
+        raise InputError(f"{built.name} has no attention, so it is not a Transformer to check")
+    return results
+
+
+def _lacks_attention(subject: Callable[[], Subject]) -> bool:
+    """A bigram model or an RNN has none of the bugs, and must not pass for that."""
+    with suppress(*FAILURES):  # we can't follow it, so we can't tell
+        ops = subject().anatomy.ops
+        signs = (op.is_pairing or op.name in ("softmax", "exp", FUSED, MULTIHEAD) for op in ops)
+        return subject().is_whole and not any(signs)
+    return False
 
 
 def _after_crash(crash: Crash) -> list[Result]:
@@ -173,4 +187,8 @@ def _notes(built: Built, call: Call) -> Iterator[str]:
         yield f"Built as {spell_call(built.name, built.arguments)}."
     if call.sequence_first:
         yield "It reads its input as (length, batch), so it was called that way."
+    if masks := [mask.spelled() for mask in call.masks if mask.layout]:
+        yield f"It reads {'; '.join(masks)}. Check that you pass the same."
+    if call.causal and not call.two_stacks:
+        yield "Taken for a decoder. If it is an encoder, give its class `causal = False`."
     yield "Probed on a copy, in float64, with the weights drawn afresh."

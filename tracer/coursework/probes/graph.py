@@ -25,6 +25,7 @@ class ModuleCall:
 
     path: str
     location: str | None  # of the line that called it
+    is_primitive: bool = False  # a Linear or the like, even if home-made: its caller is to blame
 
 
 @dataclass(eq=False, repr=False)

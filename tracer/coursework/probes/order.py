@@ -45,7 +45,7 @@ def _check_encoding(subject: Subject) -> str:
     for position in range(1, len(output)):
         if not gap(output[position - 1], output[position]):
             seen = f"equal inputs at positions {position - 1} and {position} give equal outputs"
-            raise Bug(seen, next((op for op in subject.base.ops[::-1] if op.location), None))
+            raise Bug(seen, subject.base.last_step())
     return "each position is encoded differently"
 
 

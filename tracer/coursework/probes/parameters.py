@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from tracer.coursework.probes.anatomy import projection_behind
 from tracer.coursework.probes.graph import Op
 from tracer.coursework.probes.subject import Subject
 from tracer.coursework.probes.verdicts import Bug, CannotCheck, DoesNotApply
@@ -61,6 +62,7 @@ def unregistered_parameters(subject: Subject) -> str:
     stray = (_leaves(subject).keys() | _never_learned(subject).keys()) - known
     if not stray:
         return "every weight in use is a registered parameter"
+    stray |= subject.base.recorder.unseen  # such as `nn.Parameter(w) * 0.02`, made in __init__
     names = [path for path, tensor in tensors(subject.module).items() if id(tensor) in stray]
     users = (op for op in subject.base.recorder.ops if any(stray & w.weights for w in op.learned))
     seen = f"`parameters()` misses {_listed(names)}" if names else (
@@ -79,12 +81,32 @@ def unused_parameters(subject: Subject) -> str:
     if not leaves:
         raise CannotCheck("its output carries no gradient")
     unused = [name for name, tensor in subject.trainable.items() if id(tensor) not in leaves]
-    if any(op.name in ("topk", "max", "sort") for op in subject.base.recorder.ops):
+    unused = [name for name in unused if not name.startswith(_templates(subject))]
+    if any(map(_routes, subject.base.recorder.ops)):
         used = {_unnumbered(name) for name in subject.trainable.keys() - unused}
         unused = [name for name in unused if _unnumbered(name) not in used]  # an idle expert
     if unused := [name for name in unused if not _OPTIONAL_INPUT.search(name)]:
         raise Bug(f"no gradient reaches {_listed(unused)}", _owner(subject, unused[0]))
     return "a gradient reaches every parameter"
+
+
+def _templates(subject: Subject) -> tuple[str, ...]:
+    """torch's stacks copy the layer that they are given, and many people keep the original."""
+    stacks = nn.TransformerEncoder | nn.TransformerDecoder
+    running = (subject.parts.get(path) for path in subject.base.paths)
+    copies = [layer for part in running if isinstance(part, stacks) for layer in part.layers]
+    kinds = set(map(type, copies))
+    return tuple(
+        f"{path}."
+        for path, part in subject.parts.items()
+        if type(part) in kinds and path not in subject.base.paths and not path[-1].isdigit()
+    )
+
+
+def _routes(op: Op) -> bool:
+    """Whether this step chooses experts. A hand-written softmax takes a maximum too, of scores."""
+    picks_tokens = op.name == "getitem" and any(operand.is_choice for operand in op.operands)
+    return picks_tokens or (op.name in ("topk", "max", "sort") and bool(projection_behind(op)))
 
 
 def _unnumbered(name: str) -> str:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from tracer.coursework.probes import rewrites
 from tracer.coursework.probes.graph import FUSED, MULTIHEAD, ModuleCall, Op, upstream
 from tracer.tracing.foreign.calling import Call
 from tracer.tracing.foreign.failure import user_line
@@ -24,6 +25,13 @@ _SHAPE_ONLY = (
     "randn_like",
     "rand_like",
 )
+_IN_FLOAT64: dict[str, Callable[..., Any]] = {
+    "float": Tensor.double,
+    "half": Tensor.double,
+    "bfloat16": Tensor.double,
+    "grouped_mm": rewrites.grouped_mm,
+}
+_PRIMITIVES = ("Linear", "Embedding", "Conv1D")
 _FIRST_ONLY = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
 
 
@@ -42,8 +50,10 @@ class Steady(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         name = getattr(func, "__name__", "")
-        if name in ("float", "half", "bfloat16"):
-            func = Tensor.double
+        func = _IN_FLOAT64.get(name.strip("_"), func)
+        if rewrites.is_long_einsum(name, args):
+            with self:
+                return rewrites.einsum_in_pairs(*args)
         args, options = list(args), dict(kwargs or {})
         if name == FUSED:
             options = dict(zip(_FUSED_ARGUMENTS, args, strict=False)) | options
@@ -139,6 +149,8 @@ class Recorder(Steady):
             self.compared.append(args[-1])
         if name == MULTIHEAD:
             options = {"heads": args[4], **options}
+        if name == "einsum" and isinstance(args[0], str):
+            name = rewrites.einsum_name(args[0], *given)
         for tensor in outputs:
             op = self._record(name.strip("_"), tensor, operands, options)
             if drops(name, args, options):
@@ -165,7 +177,8 @@ class Recorder(Steady):
         if not op.is_data:
             op.weights = frozenset().union(*(other.weights for other in operands))
         if op.is_data or op.weights:
-            op.location = _here()
+            is_inside = self.calls and self.calls[-1].is_primitive
+            op.location = self.calls[-1].location if is_inside else _here()
             self.ops.append(op)
         return op
 
@@ -175,8 +188,9 @@ class Recorder(Steady):
         def leave(*_: object) -> None:
             self.calls.pop()
 
+        is_primitive = bool(path) and type(module).__name__ in _PRIMITIVES
         yield module.register_forward_pre_hook(
-            lambda *_: self.calls.append(ModuleCall(path, _here()))
+            lambda *_: self.calls.append(ModuleCall(path, _here(), is_primitive))
         )
         yield module.register_forward_hook(leave, always_call=True)
 
@@ -184,7 +198,8 @@ class Recorder(Steady):
 def _here() -> str | None:
     """The user's line that is running, within the model: not the one that asked for the check."""
     frames = traceback.walk_stack(sys._getframe())
-    return user_line(takewhile(lambda frame: frame[0].f_code is not Call.run.__code__, frames))
+    ours = Call.run.__code__, Call.read.__code__
+    return user_line(takewhile(lambda frame: frame[0].f_code not in ours, frames))
 
 
 def _is_source(op: Op) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -40,6 +41,16 @@ class Run:
     def anatomy(self) -> Anatomy:
         return Anatomy(self.ops)
 
+    @cached_property
+    def paths(self) -> set[str]:
+        """The modules that the logits owe something to."""
+        return {call.path for op in self.ops for call in op.calls}
+
+    @cached_property
+    def weights(self) -> set[int]:
+        """Likewise the learned tensors, by id."""
+        return {weight for op in self.ops for operand in op.learned for weight in operand.weights}
+
     def by_position(self, op: Op, tensor: Tensor | None = None) -> Tensor | None:
         """An op's value, or a tensor shaped like it, as (batch, length, width) if it can be."""
         tensor = op.value if tensor is None else tensor
@@ -52,8 +63,10 @@ class Run:
         layouts = (tensor, tensor.transpose(0, 1))
         return next((t for t in layouts if len(t) == batch and 0 <= length - t.shape[1] <= 1), None)
 
-    def last(self, name: str) -> Op | None:
-        return next((op for op in self.ops[::-1] if op.name == name), None)
+    def last_step(self, name: str = "") -> Op | None:
+        """The step of this name after the last product, or else the model's very last."""
+        named = (op for op in self.ops[-1].reworking[::-1] if op.name == name)
+        return next(chain(named, (op for op in self.ops[::-1] if op.location)), None)
 
 
 def side_of(op: Op) -> Side:

@@ -8,6 +8,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from tracer.coursework.probes.anatomy import Anatomy
 from tracer.coursework.probes.run import Run, compute, gap, record
@@ -27,6 +28,8 @@ class Subject:
         self.module = call.module
         self.parts = submodules(self.module)
         self.trainable = {n: p for n, p in self.module.named_parameters() if p.requires_grad}
+        # A norm's gain is known by starting at 1, so look before the weights are redrawn.
+        self.gains = [n for n, p in self.trainable.items() if not is_lazy(p) and p.eq(1).all()]
         self._redraw(tensors(twin.module) if twin else {})
         self.inputs = call.sample()
         # Some models apply their causal mask only in training, so look there if it can be done.

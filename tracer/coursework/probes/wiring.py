@@ -3,8 +3,8 @@
 import re
 from collections import Counter
 
-from tracer.coursework.probes.anatomy import Attention, Sublayer
-from tracer.coursework.probes.graph import ModuleCall, Op, downstream, flow, readers, upstream
+from tracer.coursework.probes.anatomy import Attention, Sublayer, projection_behind
+from tracer.coursework.probes.graph import ModuleCall, Op, downstream, readers, upstream
 from tracer.coursework.probes.subject import Subject
 from tracer.coursework.probes.verdicts import Bug, CannotCheck, DoesNotApply
 from tracer.tracing.foreign.sizes import settings
@@ -14,6 +14,7 @@ _LINEAR = re.compile(
     r"add|r?sub|mul|div|neg|(feature_)?dropout\w*|view(_as)?|reshape|(un)?flatten|transpose|permute"
     r"|contiguous|clone|to|type(_as)?|float|double|(un)?squeeze|chunk|split\w*|unbind|getitem"
 )
+_NORM = re.compile(r"Norm(ali[sz]ation)?$")
 _SHARES = re.compile(r"albert|universal|shar\w*_(layer|block)|(layer|block)s?_shar|hidden_groups")
 
 
@@ -31,7 +32,7 @@ def _layers(subject: Subject) -> list[Sublayer]:
 def _counted(sublayers: list[Sublayer]) -> str:
     """What was found, since a sublayer of an unknown design is not."""
     counts = Counter(sublayer.kind for sublayer in sublayers).items()
-    return " and ".join(f"all {n} {kind}s" if n > 1 else f"the {kind}" for kind, n in counts)
+    return " and ".join(f"the {n} {kind}s" if n > 1 else f"the {kind}" for kind, n in counts)
 
 
 def missing_residual(subject: Subject) -> str:
@@ -39,18 +40,18 @@ def missing_residual(subject: Subject) -> str:
     for sublayer in sublayers:
         if not sublayer.total:
             seen = f"the input of this {sublayer.kind} is never added to its output"
-            raise Bug(seen, _call_site(sublayer))
+            raise Bug(seen, _call_site(sublayer, sublayers))
         if _skips_from_norm(subject, sublayer):
             seen = f"the residual around this {sublayer.kind} is taken after its norm, not before"
             raise Bug(seen, sublayer.total)
     return f"a residual goes around {_counted(sublayers)}"
 
 
-def _call_site(sublayer: Sublayer) -> Op | ModuleCall:
+def _call_site(sublayer: Sublayer, sublayers: list[Sublayer]) -> Op | ModuleCall:
     """The line of the layer that calls the sublayer: the sum belongs there."""
     calls = _common(sublayer.first, sublayer.output)
-    layers = [_common(other, sublayer.output) for other in readers(flow(sublayer.output))]
-    return calls[-1] if calls and calls not in layers[:1] and calls[-1].path else sublayer.output
+    others = {call for other in sublayers if other is not sublayer for call in other.output.calls}
+    return calls[-1] if calls and calls[-1].path and calls[-1] not in others else sublayer.output
 
 
 def _common(one: Op, other: Op) -> tuple[ModuleCall, ...]:
@@ -100,14 +101,20 @@ def missing_norm(subject: Subject) -> str:
         if not _is_normed(subject, sublayer):
             seen = f"this {sublayer.kind} has no norm, neither before it nor after its sum"
             raise Bug(seen, sublayer.total or sublayer.output)
-    ran = {call.path for op in subject.base.ops for call in op.calls}
-    kinds = {path: type(part).__name__ for path, part in subject.parts.items() if path not in ran}
-    idle = [path for path, kind in kinds.items() if kind.endswith("Norm")]
+    idle = _idle_norms(subject)
     for sublayer in sublayers[::-1] if idle and subject.is_whole else []:
         if sublayer.total and (reading := readers(_unnormed(sublayer.total))):
-            seen = f"the stack's output is read with no norm, and {idle[0]} never runs"
+            seen = f"the stack's output is read with no norm, and {idle[0]} is never used"
             raise Bug(seen, reading[0])
     return f"there is a norm for {_counted(sublayers)}"
+
+
+def _idle_norms(subject: Subject) -> list[str]:
+    """Norms that the output owes nothing to: by their class, or by a gain that starts at 1."""
+    ran, used = subject.base.paths, subject.base.weights
+    modules = [path for path, part in subject.parts.items() if _NORM.search(type(part).__name__)]
+    gains = [name for name in subject.gains if id(subject.trainable[name]) not in used]
+    return [path for path in modules if path not in ran] + gains
 
 
 def _is_normed(subject: Subject, sublayer: Sublayer) -> bool:
@@ -143,19 +150,32 @@ def _identity(weight: Op) -> object:
 
 
 def shared_layers(subject: Subject) -> str:
-    queries: dict[object, Attention] = {}
-    for head in subject.anatomy.attentions:
-        key = head.output, *map(_identity, head.first.learned)
-        if head.first.learned and queries.setdefault(key, head).first is not head.first:
-            raise Bug("one head's weights serve for all the heads", head.first)
+    _check_within_attentions(subject.anatomy.attentions)
     owners: dict[object, Sublayer] = {}
     for sublayer in _layers(subject):
         for weight in sublayer.weights:
             first = owners.setdefault(_identity(weight), sublayer)
             if first is not sublayer and sublayer.first in downstream(first.output):
-                stated = (key for key, value in settings(subject.module).items() if value)
-                if _SHARES.search(" ".join([subject.built.name.lower(), *stated])):
+                if _shares_by_design(subject):
                     raise DoesNotApply("it shares its layers by design")
                 seen = f"this {sublayer.kind} runs twice with the same weights"
                 raise Bug(seen, sublayer.first)
     return "every sublayer has weights of its own"
+
+
+def _check_within_attentions(heads: list[Attention]) -> None:
+    queries: dict[object, Attention] = {}
+    for head in heads:
+        key = head.output, *map(_identity, head.first.learned)
+        if head.first.learned and queries.setdefault(key, head).first is not head.first:
+            raise Bug("one head's weights serve for all the heads", head.first)
+        # Some designs share Q's weights with K, but none with V as well.
+        projections = {op for operand in head.operands if (op := projection_behind(operand))}
+        if len(projections) == 3 and len({_identity(op.learned[0]) for op in projections}) == 1:
+            raise Bug("Q, K and V are all made with the same weights", head.first)
+
+
+def _shares_by_design(subject: Subject) -> bool:
+    stated = settings(subject.module).items()
+    switched_on = (key for key, value in stated if isinstance(value, int | str) and value)
+    return bool(_SHARES.search(" ".join([subject.built.name.lower(), *switched_on])))

@@ -57,6 +57,11 @@ class Call:
         """The input whose positions the output has."""
         return "target" if self.two_stacks else "source"
 
+    @property
+    def memories(self) -> list[str]:
+        """The arguments that take the encoder's output."""
+        return [name for name, role in self.roles.items() if role == "source" and is_memory(name)]
+
     def __call__(self, inputs: Inputs) -> Tensor:
         """The logits as (batch, length, vocab), or as (batch, vocab) if there is one a row."""
         return self.read(self.run(inputs), inputs)
@@ -100,10 +105,7 @@ class Call:
             wanted = parameters(getattr(self.module, method))
             passed = {name: given[name] for name in wanted if name in given}
             if method == "decode":
-                memory = next(floats(result))
-                passed |= {
-                    n: memory for n in wanted if self.roles.get(n) == "source" and is_memory(n)
-                }
+                passed |= {name: next(floats(result)) for name in self.memories if name in wanted}
             function: Callable[..., object] = (
                 self.module if method == "forward" else getattr(self.module, method)
             )

@@ -14,7 +14,13 @@ from torch import nn
 from tracer.errors import InputError, quote, suggest
 from tracer.tracing.foreign.failure import FAILURES, Crash, contained
 from tracer.tracing.foreign.preserve import random_state_kept
-from tracer.tracing.foreign.sizes import read_sizes, size_name, small_values, usual_value
+from tracer.tracing.foreign.sizes import (
+    file_sizes,
+    read_sizes,
+    size_name,
+    small_values,
+    usual_value,
+)
 
 _CONFIG_ARGUMENT = re.compile(r"(.*_)?(config|c|cfg|conf|args|params|hparams|hp|opts?|settings)")
 _CONFIG_CLASS = re.compile(r".*(Config|Configuration|Cfg|Args|Params|Settings)")
@@ -56,7 +62,7 @@ def build(
     """Build a class or call a builder.
 
     `args` must all be taken. `sizes`, by our names, replace the small ones wherever they fit.
-    `own_widths` keeps the constructor's default widths and heads, if they are modest.
+    `own_widths` keeps the widths and heads of its defaults or its file, if they are modest.
     `as_written` keeps all its defaults, and fills in only what has none.
     """
     if isinstance(target, nn.Module):
@@ -69,6 +75,7 @@ def build(
     if _takes_tensors(target):
         return Built(Function(target), name, {}, {})
     filler = _Filler(dict(args or {}), dict(sizes or {}), own_widths, as_written)
+    filler.constants = file_sizes(target) if own_widths else {}
     with contained(), random_state_kept():
         torch.default_generator.manual_seed(seed)
         try:
@@ -113,6 +120,7 @@ class _Filler:
     wanted: dict[str, int]
     own_widths: bool
     as_written: bool
+    constants: dict[str, int] = field(default_factory=dict)  # other classes may read these
     filled: dict[str, object] = field(default_factory=dict)
     sizes: dict[str, int] = field(default_factory=dict)
     used: set[str] = field(default_factory=set)
@@ -136,7 +144,8 @@ class _Filler:
             meanings |= {n: None for n, s in meanings.items() if s in _SIDES and not defaults[n]}
         given = {meanings.get(key) or size_name(key) or key: v for key, v in self.args.items()}
         own = {size: defaults[name] for name, size in meanings.items() if size in _WIDTHS}
-        widths = {size: value for size, value in own.items() if size and type(value) is int}
+        widths = {size: value for size, value in self.constants.items() if size in _WIDTHS}
+        widths |= {size: value for size, value in own.items() if size and type(value) is int}
         keep = self.as_written or (self.own_widths and widths.get("d_model", 0) <= _MODEST_D_MODEL)
         small = small_values({**(widths if keep else {}), **self.wanted, **given})
         values = {}

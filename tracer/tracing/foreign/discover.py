@@ -10,15 +10,16 @@ import torch
 from torch import Tensor
 
 from tracer.errors import InputError
-from tracer.tracing.foreign.calling import Call, Inputs, Unreadable, is_memory
+from tracer.tracing.foreign.calling import Call, Inputs, Unreadable
 from tracer.tracing.foreign.construct import Built, parameters
 from tracer.tracing.foreign.failure import FAILURES, Crash, contained, is_out_of_memory
-from tracer.tracing.foreign.intent import meant_to_be_causal
+from tracer.tracing.foreign.intent import Seen, meant_to_be_causal
 from tracer.tracing.foreign.masks import HiddenScores, Mask
 from tracer.tracing.foreign.preserve import is_waiting, preserved, submodules
 from tracer.tracing.foreign.signature import candidates, cannot_call, is_target
 
 _HEADS = ("generator", "project", "projection", "projection_layer", "lm_head", "head", "fc_out")
+_NAMES_ITS_SIDE = re.compile(r"(src|source|tgt|trg|target)_(key_)?(pad_|padding_)?mask")
 
 
 class ForwardCrash(Crash):
@@ -26,7 +27,8 @@ class ForwardCrash(Crash):
 
     def __init__(self, call: Call, inputs: Inputs, error: BaseException) -> None:
         given = call.arguments(inputs).items()
-        shapes = (f"{name} {tuple(v.shape)}" for name, v in given if isinstance(v, Tensor))
+        made = call.memories if "decode" in call.methods else []  # by the model, not by us
+        shapes = (f"{n} {tuple(v.shape)}" for n, v in given if torch.is_tensor(v) and n not in made)
         super().__init__(f"a forward pass on {', '.join(shapes)}", error)
         self.call = call
 
@@ -40,8 +42,7 @@ def find_call(built: Built) -> Call:
         for part in parts:
             part.training = False
         call = _with_labels(_with_layout(_with_head(_first_that_runs(built))))
-        width = _run(call, call.sample()).shape[-1]
-        causal = call.two_stacks or meant_to_be_causal(built, width == call.vocabs["source"])
+        causal = call.two_stacks or meant_to_be_causal(built, call, _seen(call))
         for index in range(len(call.masks)):
             call = _with_mask_form(call, index, may_be_causal=causal is not False)
         return replace(_with_own_mask(call), causal=causal)
@@ -51,6 +52,12 @@ def _run(call: Call, inputs: Inputs, watch: HiddenScores | None = None) -> Tenso
     torch.default_generator.manual_seed(0)  # dropout may be stuck on
     with watch or HiddenScores():  # any mode also keeps torch's own layers off their fast path
         return call(inputs)
+
+
+def _seen(call: Call) -> Seen:
+    watch = HiddenScores()
+    width = _run(call, call.sample(), watch).shape[-1]
+    return Seen(predicts_tokens=width == call.vocabs["source"], triangle=watch.triangle)
 
 
 def _attempt(call: Call, inputs: Inputs, watch: HiddenScores | None = None) -> Tensor | None:
@@ -145,9 +152,8 @@ def _reads_its_inputs(call: Call, likeliest: Call) -> bool:
     """A call can run and still be wrong, by one input too many or too few."""
     if not call.two_stacks:
         return not _drops_target(call, likeliest)
-    memory = [name for name, role in call.roles.items() if role == "source" and is_memory(name)]
     wanted = parameters(call.module.forward)
-    if not any(name in wanted and wanted[name].default is None for name in memory):
+    if not any(name in wanted and wanted[name].default is None for name in call.memories):
         return True
     inputs = call.sample()  # one class often serves as an encoder layer and as a decoder layer
     return not _same(_run(call, inputs), _run(call, replace(inputs, source=inputs.source.flip(0))))
@@ -223,9 +229,23 @@ def _with_mask_form(call: Call, index: int, may_be_causal: bool) -> Call:
         if effect and (effect > 0 or form.encoding not in ("additive", "lengths")):
             running = [form if effect > 0 else form.inverted()]
             break
+    if not running:
+        _refuse_crossed_mask(call, index)
     if not running and not mask.required:  # then it is always None
         running = [replace(mask, layout="")]
     return _with_mask(call, index, running[0] if running else mask)
+
+
+def _refuse_crossed_mask(call: Call, index: int) -> None:
+    """A `tgt_mask` that fits only if the lengths are equal has been handed to the wrong side."""
+    mask = call.masks[index]
+    if not call.two_stacks or not _NAMES_ITS_SIDE.fullmatch(mask.name):
+        return
+    even = call.sample(target_len=call.lengths["source"])
+    for form in mask.forms(mask.side == call.last):
+        masked = _with_mask(call, index, replace(form, required=True))
+        if _attempt(masked, even) is not None and (error := _try(masked).error):
+            raise ForwardCrash(masked, call.sample(), error)
 
 
 def _with_own_mask(call: Call) -> Call:

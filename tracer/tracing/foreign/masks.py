@@ -19,6 +19,15 @@ HIDDEN = -1e3  # a score at or below this is a masked one
 # A layout has one letter an axis: batch, queries, keys, or 1.
 _PADDING = ("bk", "b11k", "b1k")
 _SQUARE = ("b1qk", "bqk", "qk")
+_AXES = {"b": "batch", "1": "1", "q": "queries", "k": "keys"}
+_ENCODINGS: dict[Encoding, str] = {
+    "keep": "True to keep",
+    "hide": "True to hide",
+    "keep_float": "1 to keep",
+    "hide_float": "1 to hide",
+    "additive": "-inf to hide",
+    "lengths": "the real lengths",
+}
 
 
 @dataclass(frozen=True)
@@ -67,6 +76,11 @@ class Mask:
         for encoding in ("keep", "keep_float", "additive"):
             yield from (replace(self, layout=layout, encoding=encoding) for layout in layouts)
 
+    def spelled(self) -> str:
+        """The form, in words."""
+        axes = ", ".join(_AXES[axis] for axis in self.layout)
+        return f"`{self.name.lstrip('*')}` as ({axes}), {_ENCODINGS[self.encoding]}"
+
     def inverted(self) -> "Mask":
         return replace(self, encoding="hide" if self.encoding == "keep" else "hide_float")
 
@@ -78,6 +92,7 @@ class HiddenScores(TorchFunctionMode):
         super().__init__()
         self.counts: list[int] = []
         self.in_self_attention = False  # whether any was in a square matrix
+        self.triangle = False  # whether it made a mask that parts earlier from later
 
     def __torch_function__(
         self,
@@ -93,6 +108,8 @@ class HiddenScores(TorchFunctionMode):
             self.in_self_attention |= bool(kwargs.get("is_causal"))
             if seen is not None and seen.dtype == torch.bool:
                 self._count(~seen)
+        if isinstance(result, Tensor) and result.dtype == torch.bool:
+            self.triangle |= _is_triangle(result)
         if isinstance(seen, Tensor) and seen.is_floating_point():
             self._count(seen <= HIDDEN)
         return result
@@ -101,3 +118,12 @@ class HiddenScores(TorchFunctionMode):
         self.counts.append(int(hidden.sum()))
         is_square = hidden.ndim > 1 and hidden.shape[-1] == hidden.shape[-2]
         self.in_self_attention |= is_square and self.counts[-1] > 0
+
+
+def _is_triangle(marks: Tensor) -> bool:
+    """Either way up, and up to one diagonal off."""
+    marks = marks.squeeze()
+    if marks.is_meta or marks.ndim != 2 or not 3 < len(marks) == marks.shape[1]:
+        return False
+    shapes = (torch.ones_like(marks).tril(diagonal) for diagonal in (-2, -1, 0, 1))
+    return any(torch.equal(marks, shape) or torch.equal(~marks, shape) for shape in shapes)

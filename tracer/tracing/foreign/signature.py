@@ -15,7 +15,7 @@ from tracer.tracing.foreign.calling import STARRED, Call, Role, is_memory
 from tracer.tracing.foreign.construct import Built, parameters
 from tracer.tracing.foreign.masks import MASK_NAME, Mask, Side
 from tracer.tracing.foreign.preserve import submodules, tensors
-from tracer.tracing.foreign.sizes import SMALL, global_pad, own_sizes
+from tracer.tracing.foreign.sizes import SMALL, file_sizes, own_sizes
 
 _TARGET = re.compile(
     r"(tgt|trg|target|dec|decoder|y|out|output)(_?(x|ids|idx|in|inp|inputs?|tok|tokens|seq|batch))*"
@@ -58,7 +58,7 @@ def candidates(built: Built) -> Iterator[Call]:
     wanted = {n: p for m in methods for n, p in parameters(getattr(module, m)).items()}
     signal, positions = _signal(built)
     lengths = _lengths(built) | ({"source": positions} if signal else {})
-    pad = built.sizes.get("pad", global_pad(module))
+    pad = built.sizes.get("pad", file_sizes(type(module)).get("pad"))
     plain = Call(module, {}, {}, lengths, _width(built), (), methods, pad=pad)
     for roles in _readings(built, wanted):
         masks = _masks(built, wanted, "target" in roles.values())

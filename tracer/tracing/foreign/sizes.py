@@ -29,8 +29,10 @@ SMALL = {
 
 # Too short or too loose for a config file, but clear enough in a constructor.
 _PATTERNS = {
-    "src_vocab": r"(src|source|enc|encoder|inp|input)_?(vocab|voc|tokens|ntokens?).*",
-    "tgt_vocab": r"(tgt|trg|target|dec|decoder|out|output)_?(vocab|voc|tokens|ntokens?).*",
+    "src_vocab": r"(src|source|enc|encoder|inp|input)_?(vocab|voc|tokens|ntokens?).*"
+    r"|(n|num|v|vocab(_size)?)_?(src|source)(_vocab|_tokens|_words)?|(src|source)_(size|v)",
+    "tgt_vocab": r"(tgt|trg|target|dec|decoder|out|output)_?(vocab|voc|tokens|ntokens?).*"
+    r"|(n|num|v|vocab(_size)?)_?(tgt|trg|target)(_vocab|_tokens|_words)?|(tgt|trg)_(size|v)",
     "vocab": r".*vocab.*|v|(n|num)_?(words|embeddings|chars|symbols)|(alphabet|dict)_size",
     "kv_heads": r".*kv_?(heads?|groups)",
     "heads": r"h|nh|(.*_)?n?heads|(n|num)_?head|head_(num|count)",
@@ -63,6 +65,7 @@ _OTHERS: dict[str, object] = {
     r"(.*_)?(eos|end)(_token)?(_id|_idx|_index)?": 2,
     r"i|layer_(id|idx|index)": 0,
     r"(max_)?batch(_size)?": 32,
+    r"multiple_of": 8,
 }
 
 
@@ -119,11 +122,11 @@ def read_sizes(module: nn.Module) -> dict[str, int]:
     return sizes
 
 
-def global_pad(module: nn.Module) -> int | None:
-    """The padding id, if it is a constant of the model's file, such as PAD_IDX."""
-    names = getattr(sys.modules.get(type(module).__module__), "__dict__", {})
-    ids = (value for name, value in names.items() if type(value) is int and _spelled(name) == "pad")
-    return next(ids, None)
+def file_sizes(defined: object) -> dict[str, int]:
+    """The sizes that are constants, such as PAD_IDX, in the file of this class or function."""
+    names = getattr(sys.modules.get(getattr(defined, "__module__", "")), "__dict__", {})
+    constants = [(name, value) for name, value in names.items() if type(value) is int]
+    return {size: value for name, value in constants[::-1] if (size := _spelled(name))}
 
 
 def settings(module: nn.Module) -> dict[str, object]:
