@@ -19,13 +19,15 @@ RIGHT = {
         "(B, H, T, S)", "BxHxTxS", "(batch_size, num_heads, target_seq_len, source_seq_len)",
         "(batch size, heads, target length, source length)", "（1，8，4，2）", "(8, tgt_len, 2,)",
         "(batch=1, heads=8, tgt_len=4, src_len=2)", "(B, h, T, S) = (1, 8, 4, 2)", "shape: 4x2",
-        r"$4 \times 2$", "4 \times 2", "[4, 2] per head", "8 heads x 4 x 2",
+        r"$4 \times 2$", "4 \times 2", "[4, 2] per head", "8 heads x 4 x 2", "(N, h, T, S)",
+        "(batch size, number of heads, target length, source length)", r"\mathbb{R}^{4 \times 2}",
     ],
     ONE_HOT: ["(2, 50,000)", "(2,50,000)", "2x50,000", "(2, 50 000)", "2 × 50_000", "(2, 50k)",
               "(src_len, vocab_size)", "(seq_len, src_vocab)", "(2, |V|)", "(2, 5e4)"],
     HIDDEN: ["(1,2,2048)", "(2, 2,048)", "(2,2,048)", "(src_len, 4*d_model)", "(n, d_{ff})"],
     "shapes.encoder": ["(2,512)", "(1,2,512)", "(S, h*d_k)", "(2, 8*d_k)", "(2, heads*64)"],
-    Q: ["(8, 2, d_model/h)", "(2, d_model/8)", "(2, 512/heads)", "(2, d_v)", "(2, d // h)"],
+    Q: ["(8, 2, d_model/h)", "(2, d_model/8)", "(2, 512/heads)", "(2, d_v)", "(2, d // h)",
+        r"\left(S, \frac{d}{h}\right)", "(2, dh)", "(2, dv)"],
     f"shapes.{LAYER}.self_attention.context": ["(1, 8, 2, 64)", "(1, 2, 512)"],
     f"shapes.{LAYER}.feed_forward.w_1": ["512x2048"],
     f"shapes.{LAYER}.feed_forward.b_1": ["(2048,)", "2,048", "4*d_model", 2048],
@@ -38,9 +40,10 @@ RIGHT = {
     ],
     FFN: ["8*d^2 + 5*d", "2*d_model*d_ff + 2560", "(d+1)*d_ff + (d_ff+1)*d",
           "2*512*2,048+2,048+512"],
-    "params.total": [TOTAL, "3*vocab*512 + 44,101,632", "76.8M + layers*7350272"],
-    "params.encoder.embedding": ["25.6M", "25.6 million"],
-    "params.encoder.layers": ["6 * 3,150,336", "encoder_layers * 3150336"],
+    "params.total": [TOTAL, "3*vocab*512 + 44,101,632", "76.8M + layers*7350272",
+                     "120.901.632", "120'901'632", "120{,}901{,}632"],
+    "params.encoder.embedding": ["25.6M", "25.6 million", "Vd", "dV", "Vd_model"],
+    "params.encoder.layers": ["6 * 3,150,336", "encoder_layers * 3150336", "12Ld² + 9Ld"],
     f"{ATTENTION}.W_Q": ["d_model^2"],
     "params.norms": ["30 * 2 * d_model"],
     f"step_3.{SELF}.scores": ["(3, 3)", "(t, t)", "(batch, heads, tgt_len, tgt_len)"],
@@ -52,17 +55,19 @@ RIGHT = {
         "self_attention, cross_attention, feed_forward", ["self-attn", "cross-attn", "FFN"],
         "Masked Multi-Head Attention -> Multi-Head Attention -> Feed Forward",
         "1. masked self-attention 2. add & norm 3. encoder-decoder attention 4. add & norm "
-        "5. MLP 6. add & norm",
+        "5. MLP 6. add & norm", "self-attention (masked), cross-attention, fully connected",
+        "causal GQA, cross-attention, SwiGLU",
     ],
     f"sources.{CROSS}.V": ["encoder", "The last encoder layer's output"],
+    f"sources.{CROSS}.Q": ["the decoder's self-attention output"],
     f"axes.{CROSS}.scores.rows": ["target tokens", "queries"],
     f"masks.{SELF}": [True, "causal mask"],
-    f"masks.{CROSS}": [False, "not masked"],
+    f"masks.{CROSS}": [False, "not masked", "N", "no, only padding"],
     "positions.decoder": ["added to the embeddings, before the first layer"],
     f"learned.{SELF}.W_Q": ["Learned"],
-    "learned.encoder.embedding.positions": ["fixed"],
+    "learned.encoder.embedding.positions": ["fixed", "not trainable"],
     "runs.inference.decoder": [4, "4 times", "once per token", "tgt_len"],
-    "runs.training.decoder": ["once"],
+    "runs.training.decoder": ["once", "Only once."],
     "tokens.labels": ["y1 y2 y3 <eos>"],
     "tokens.step_2": ["<s>, y1", ["[START]", "y1"]],
 }  # fmt: skip
@@ -111,6 +116,19 @@ WRONG = [
     (f"sources.{CROSS}.k", "encoder and decoder", "unreadable"),
     (f"learned.{SELF}.weights", "learned", "learned_or_computed"),
     ("runs.inference.encoder", "batch", "coincidence"),
+    ("order.decoder.layers.0", "self-attention, masked cross-attention, FFN", "wrong_mask"),
+    (f"order.{LAYER}", "attention, FFN, add & norm", "sums_and_norms"),
+    (f"masks.{CROSS}", "not bidirectional", "wrong_mask"),
+    (f"sources.{LAYER}.self_attention.k", "the last encoder layer", "unreadable"),
+    ("shapes.encoder.embedding", "(50000, 512)", "weight_for_output"),
+    (Q, "(1, 2, 512)", "heads_not_split"),
+    (f"cached_step_3.{SELF}.scores", "(1, 1)", "cache_left_out"),
+    ("params.total", 120_901_632 - 76_800_000, "tables_left_out"),
+    ("cost.weights_bytes", "242 MB", "wrong_dtype"),
+    ("shapes.logits", ["4", "50", "001"], None),
+    ("tokens.labels", "y1 y2 y3", "ending"),
+    ("tokens.labels", "la neige fond [END]", "unreadable"),
+    ("tokens.decoder_input", "[START] y1 y2 y3 [END]", "ending"),
     ("tokens.decoder_input", "y1 y2 y3 [END]", "target_not_shifted"),
 ]
 
@@ -148,14 +166,34 @@ def test_rounding_passes_only_where_it_is_allowed_and_right():
         "0.12B",
         "1.21e8",
         "~121M",
+        1.21e8,
         "120.91M",
         "0.1B",
         "120,870,912",
     )
     assert [verdict("params.total", answer, rounding=True) for answer in answers] == [
-        *["pass"] * 5, "rounded", None, "biases_forgotten",
+        *["pass"] * 6, "rounded", None, "biases_forgotten",
     ]  # fmt: skip
     assert verdict("params.total", "121M", rounding=["cost"]) == "rounded"
+
+
+def test_a_swap_is_about_queries_and_keys_only_if_they_are_swapped():
+    assert "query" in result(SCORES, "(1, 8, 2, 4)").message
+    assert "query" not in result(SCORES, "(8, 1, 4, 2)").message
+
+
+def test_a_length_after_a_prompt():
+    name = f"step_3.{SELF}.scores"
+    assert verdict(name, "(seq_len + 2, seq_len + 2)", GPT) == "pass"
+    assert verdict(name, "(seq_len, seq_len)", GPT) == "pass"
+    assert verdict(name, "(3, 3)", GPT) == "prompt_left_out"
+    assert "ambiguous" in result(name, "(T, T)", GPT).message
+
+
+def test_slips_that_need_other_models():
+    untied = 60_506_624 + 32_128 * 512
+    assert verdict("params.total", untied, {"config": "t5-small"}) == "tied_counted_twice"
+    assert verdict("params.active", 46_702_792_704, {"config": "mixtral-8x7b"}) == "all_experts"
 
 
 def test_two_slips_that_give_one_number_are_both_named():

@@ -72,7 +72,13 @@ def heading(setting: Setting) -> str:
 
 
 def _text(answer: object) -> str:
-    text = ", ".join(map(str, answer)) or "()" if isinstance(answer, list | tuple) else str(answer)
+    text = str(answer)
+    if isinstance(answer, list | tuple):
+        # YAML cuts [4, 50,000] at every comma, so there any of them may have grouped digits.
+        cut = all(isinstance(item, str) and item.isdigit() for item in answer)
+        text = ("," if cut else ", ").join(map(str, answer)) or "()"
+    elif isinstance(answer, float):  # 1.21e8 has three figures, and 121000000.0 would have ten
+        text = text.removesuffix(".0")
     if len(text) > limits.ANSWER_LENGTH:
         raise InputError(f"it is longer than the limit of {limits.ANSWER_LENGTH:,} characters")
     return text

@@ -13,14 +13,13 @@ _SHORT = {
     "heads": "h nh n_h",
     "vocab": "v",
     "d_model": "d c e d_m hidden hidden_dim embedding_size d_emb",
-    "d_k": "d_h hs d_q",
+    "d_k": "d_h dh hs d_q",
     "d_ff": "f d_f",
     "src_len": "s src source t_src l_src n_src t_s l_s t_enc",
     "tgt_len": "t tgt trg target t_tgt l_tgt n_tgt t_t l_t t_dec",
     "seq_len": "seq len length",
     "encoder_layers": "n_enc l_enc",
     "decoder_layers": "n_dec l_dec",
-    "experts": "num_experts n_experts",
     "prompt_len": "prompt prompt_length",
     "kv_len": "cache_len",
 }
@@ -40,8 +39,10 @@ class Scope(NamedTuple):
     def resolve(self, formula: Polynomial) -> Polynomial:
         """The same formula in the trace's own names."""
         names = {word: self._name(word) for word in sorted(formula.names)}
-        if "step" in names.values() and "prompt_len" in self.sizes:  # seq_len + t - 1
+        if "prompt_len" in self.sizes and len(formula.terms) > 1:  # seq_len + t - 1
             names |= {word: "prompt_len" for word, name in names.items() if name == "seq_len"}
+        elif "prompt_len" in self.sizes and "t" in names:
+            raise InputError("t is ambiguous after a prompt; write step, or seq_len for the length")
         return formula.substitute(lambda w: None if names[w] == w else Polynomial.of(names[w]))
 
     def _name(self, word: str) -> str:

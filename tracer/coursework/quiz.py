@@ -59,10 +59,9 @@ def make_quiz(
     setting = draw_variant(True, seed, Assignment(Sheet(settings, [], []), cache).sized)
     if setting.config.generates and "seq_len" in setting.sizes:
         steps = draw({"steps": range(2, 10)}, seed, setting.sizes.values())["steps"]
-        room = (setting.config.max_len or steps + setting.sizes["seq_len"]) - setting.sizes[
-            "seq_len"
-        ]
-        setting = Setting(setting.model, setting.settings | {"steps": min(steps, room + 1)}, cache)
+        if longest := setting.config.max_len:
+            steps = min(steps, longest - setting.sizes["seq_len"] + 1)
+        setting = Setting(setting.model, setting.settings | {"steps": steps}, cache)
     names = _choose(setting, seed, topics, count)
     return Exercise(f"Quiz {seed}", setting, [Item(name, ask(setting, name)) for name in names])
 

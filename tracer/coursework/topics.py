@@ -13,13 +13,14 @@ _TENSORS = (
     ("hidden", "logits", "sum", "norm1"),
 )
 _MATRICES = ("W_Q", "W_K", "W_V", "W_O", "W_1", "W_2", "W_tokens", "W_out")
+_OUR_LAYOUT = {"experts", "top_k", "q_rank", "kv_rank"}
 
 
 def _shapes(setting: Setting, seed: int) -> Kinds:
     tree = setting.structure.trees.train
     for names in _TENSORS:
-        yield [f"shapes.{path}" for path in _paths(tree, *names)]
-    yield [f"shapes.{path}" for path in _matrices(tree)]
+        yield [f"shapes.{path}" for path in _fair(tree, _paths(tree, *names))]
+    yield [f"shapes.{path}" for path in _fair(tree, _matrices(tree))]
 
 
 def _flow(setting: Setting, seed: int) -> Kinds:
@@ -43,7 +44,7 @@ def _inference(setting: Setting, seed: int) -> Kinds:
     step = draw({"step": range(min(2, steps), steps + 1)}, seed, setting.sizes.values())["step"]
     for section, cached in ((f"step_{step}", False), (f"cached_step_{step}", True)):
         tree = setting.blueprint().step_tree(step, cached)
-        yield [f"{section}.{path}" for path in _paths(tree, "scores", "q", "k")]
+        yield [f"{section}.{path}" for path in _fair(tree, _paths(tree, "scores", "q", "k"))]
     yield [f"runs.inference.{stack}" for stack in setting.config.stacks]
     yield [f"tokens.step_{step}", f"tokens.cached_step_{step}"]
 
@@ -61,6 +62,11 @@ def _cost(setting: Setting, seed: int) -> Kinds:
     yield [f"cost.{part}_flops" for part in parts]
     yield ["cost.weights_bytes", "cost.optimizer_bytes"]
     yield ["cost.kv_cache_bytes", "cost.kv_cache_bytes_per_token"] * setting.config.generates
+
+
+def _fair(tree: Node, paths: list[str]) -> list[str]:
+    """Not shapes that follow from how we stack experts or absorb latents, which nobody can know."""
+    return [p for p in paths if not any(_OUR_LAYOUT & set(a.names) for a in tree.value(p).axes)]
 
 
 def _paths(tree: Node, *names: str) -> list[str]:

@@ -20,15 +20,29 @@ _TOKEN = re.compile(
     re.ASCII,
 )
 _CLOSES = {"(": ")", "[": "]", "{": "}"}
+# Only in the case that books give them: Vd is a product, while dv and bs are names.
+_PRODUCT = re.compile(r"(?<![A-Za-z_])(?!BS\b)[BLNSTVd]{2,5}(?![A-Za-z\d])")
+_THOUSANDS = re.compile(r"(?<![\w.])[1-9]\d{0,2}(?:(?:\.\d{3}){2,}|(?:['’]\d{3})+)(?![\d.])")
+_LATEX = (
+    (r"[\\\t]t?imes", "×"),  # JSON and Python read \t as a tab
+    (r"\\cdot", "*"),
+    (r"\\approx", "≈"),
+    (r"\\left|\\right", ""),
+    (r"(?<=\d)(?:\{,\}|\\,)(?=\d{3})|\\_", "_"),
+    (r"(?:[\\\t]t?ext|\\math(?:rm|bb))\{(\w+)\}", r"\1"),
+    (r"_\{(\w+)\}", r"_\1"),
+    (r"\\frac(\{[^{}]*\})(\{[^{}]*\})", r"(\1/\2)"),
+)
 
 
 def tidy(text: str) -> str:
     """One spelling for what keyboards, word processors and LaTeX write in many ways."""
     text = re.sub("[⁰¹²³⁴-⁹]+", lambda m: f"^{m[0].translate(_SUPERSCRIPTS)} ", text)
-    text = unicodedata.normalize("NFKC", text).lower().translate(_SYMBOLS)
-    text = re.sub(r"[\\\t]t?imes", "×", text).replace("\\cdot", "*")  # TOML reads \t as a tab
-    text = re.sub(r"(?:[\\\t]t?ext|\\mathrm)\{(\w+)\}", r"\1", text)
-    text = re.sub(r"_\{(\w+)\}", r"_\1", text)
+    text = _PRODUCT.sub(lambda m: "*".join(m[0]), unicodedata.normalize("NFKC", text))
+    text = text.lower().translate(_SYMBOLS).replace("number of ", "num_")
+    for pattern, plain in _LATEX:
+        text = re.sub(pattern, plain, text)
+    text = _THOUSANDS.sub(lambda m: re.sub(r"\D", "_", m[0]), text)
     # An x is a times sign, except in the few words that have one.
     text = re.sub(r"(max|expert|context|ctx|approx|matrix)|x", lambda m: m[1] or "×", text)
     return " ".join(text.split())
@@ -109,7 +123,7 @@ class _Parser:
 
 
 def _number(token: str) -> int | Fraction:
-    if re.fullmatch(r"[1-9]\d{0,2}(\.\d{3})+", token):
+    if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", token):
         raise InputError(
             f"{token} is ambiguous, as a dot is also a decimal point; "
             f"for thousands write {token.replace('.', ',')}"

@@ -12,7 +12,8 @@ _FILLER = "the a an it its is are from of to in on by at with and then for come 
 def meanings(text: str, patterns: Mapping[str, str], filler: str = "") -> list[str]:
     """What the text mentions, in order. Where two patterns fit, the earlier one wins."""
     text = re.sub(r"['’]s\b", "", unicodedata.normalize("NFKC", text).lower())
-    words = " ".join(re.findall(r"[^\W_]+", text))
+    # A pattern never reaches across a comma: "self-attention, masked ..." masks what follows.
+    words = " ".join(re.findall(r"[^\W_]+|[,;.>→\n]", text))
     names = list(patterns)
     scanner = "|".join(rf"({pattern})\b" for pattern in patterns.values()) + r"|\w+"
     ignored = f"{_FILLER} {filler}".split()

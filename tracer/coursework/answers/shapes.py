@@ -13,7 +13,9 @@ from tracer.errors import InputError
 
 Axes = tuple[str, ...]
 _SCALAR = ("", "scalar", "a scalar", "a single number")
-_WRAPPER = re.compile(r"^(?:(?:shape|size) ?[:=]? ?(?=[(\[\d])|torch\.size|an? (?=\d))| matrix$")
+_WRAPPER = re.compile(
+    r"^(?:(?:shape|size) ?[:=]? ?(?=[(\[\d])|torch\.size|an? (?=\d)|r ?\^)| (?:matrix|tensor)$"
+)
 _LABEL = re.compile(r"(?<=\d) (?:heads|tokens|words|positions)\b| (?:per|for each) head$")
 _NUMBERS = re.compile(r"(?<![\w.])[1-9]\d{0,2}(?:[, ]\d{3}(?![\d_.]))+")
 _SURELY_GROUPED = re.compile(r"(?<![\w.])([1-9]\d{0,2})((?:[, ]0\d\d(?!\d))+)")  # no axis is 048

@@ -62,21 +62,26 @@ class CountQuestion:
             return Verdict(True, "")
         if amount.unit and amount.is_near(exact):
             return self._close()
-        equal = (slip for slip in self.slips() if slip.formula(self.sizes) == value != exact)
-        if cause := likely_cause((s.kind, s.hint) for s in equal if self._is(written, s.formula)):
+        fitting = (s for s in self.slips() if value != exact and self._is(written, s.formula))
+        if cause := likely_cause((slip.kind, slip.hint) for slip in fitting):
             return cause
         if amount.is_near(exact):
             return self._close()
         if self.noun == "bytes" and _in_other_units(amount).rounds(exact):
             hint = "It looks like mixed units: 1 MB is 1,000,000 bytes, and 1 MiB is 1,048,576."
             return Verdict(False, hint, "binary_units")
-        if not exact:
-            hint = "It has none of its own: look at which part owns the weights that it uses."
+        if amount.unit and self.noun != "parameters":  # whose slips lie too close to tell apart
+            fitting = (slip for slip in self.slips() if amount.rounds(slip.formula(self.sizes)))
+            if cause := likely_cause((slip.kind, slip.hint) for slip in fitting):
+                return cause
+        if not exact and self.noun == "parameters":
+            hint = "A weight counts only in the part that owns it: look at which that is."
             return Verdict(False, hint, "not_its_own")
         return COINCIDENCE if value == exact else WRONG
 
     def _is(self, written: Polynomial, formula: Formula) -> bool:
-        return equivalent(written, Polynomial.of(formula), self.sizes)
+        same = written(self.sizes) == formula(self.sizes)  # far cheaper, and mostly false
+        return same and equivalent(written, Polynomial.of(formula), self.sizes)
 
     def _close(self) -> Verdict:
         cure = "it is rounded the wrong way" if self.rounding else "the exact figure is wanted"
@@ -104,6 +109,9 @@ def params_question(setting: Setting, key: str) -> CountQuestion:
             if edited and (wrong := recount(edits, edited)) is not None:
                 yield count_slips.describe(edits, wrong)
         yield from count_slips.part_slips(key, formula)
+        if key == "active":
+            hint = "It looks like every expert is counted, and not only those that a token visits."
+            yield Slip("all_experts", hint, parameter_formula(tree, "total"))
 
     def recount(edits: count_slips.Edits, edited: Node) -> Formula | None:
         """None unless each of the edits changes this count."""

@@ -38,7 +38,8 @@ class Choice:
         try:
             said = set(meanings(text, self.choices, self.filler))
         except InputError as error:
-            raise InputError(f"{error}; write {' or '.join(sorted(self.choices))}") from None
+            *others, last = sorted(self.choices)
+            raise InputError(f"{error}; write {', '.join(others)} or {last}") from None
         if said <= set(self.right):
             return Verdict(True, self.answer)
         if said & set(self.right):
@@ -60,7 +61,8 @@ def source_question(setting: Setting, key: str) -> Choice:
     attends = _attends(setting, path)
     stack = attends.queries if letter == "q" else attends.keys
     # "The encoder's input" is right for its own attention, and wrong for the decoder's.
-    inputs = "" if attends.cross and letter != "q" else "input embedding embeddings previous"
+    within = "input embedding embeddings previous masked self attention sublayer"
+    places = "last final" if attends.cross and letter != "q" else within
     return Choice(
         f"Where does {letter.upper()} come from in {describe(path)}: the encoder or the decoder?",
         (stack,),
@@ -69,7 +71,7 @@ def source_question(setting: Setting, key: str) -> Choice:
         f"Q comes from the {attends.queries}; K and V from the {attends.keys}"
         + "'s output" * attends.cross,
         "wrong_source",
-        f"output outputs last final layer stack side own hidden state states sequence {inputs}",
+        f"output outputs layer stack side own hidden state states sequence {places}",
     )
 
 
@@ -79,9 +81,9 @@ def mask_question(setting: Setting, path: str) -> Choice:
         f"Does {describe(path)} have a causal mask: yes or no?",
         ("yes" if causal else "no",),
         {
-            "no": "(?:not|no|non) ?(?:causal )?(?:masked|mask|causal)?|unmasked|none|false|"
-            "bidirectional",
-            "yes": "yes|true|masked|causal|look ahead",
+            "yes": "yes|y|true|masked|causal|look ahead|not (?:bidirectional|unmasked)",
+            "no": "(?:not|no|non)(?: ?causal)?(?: ?mask(?:ed)?)?|n|unmasked|none|false|"
+            "bidirectional|(?:only|just) (?:a )?padding|padding (?:mask )?only",
         },
         "Ask whether its keys include tokens that inference hasn't produced yet.",
         "a position may not see later ones"
@@ -137,8 +139,11 @@ def positions_question(setting: Setting, stack: str) -> Choice:
         f'This model has positions = "{style}": think about what they are combined with.',
         because,
         "wrong_place",
-        "added token word once after inside",
+        "added applied token word once after inside rope rotary rotating relative bias alibi",
     )
+
+
+_LEARNED = "(?:learn(?:ed|t|able)|train(?:ed|able)|(?:a )?param(?:eter)?s?)"
 
 
 def learned_question(setting: Setting, path: str) -> Choice:
@@ -155,8 +160,8 @@ def learned_question(setting: Setting, path: str) -> Choice:
         f"Learned or computed: {describe(path, value)}?",
         ("learned" if learned else "computed",),
         {
-            "computed": "computed|calculated|activations?|fixed|frozen|not learn(?:ed|t)|no|false",
-            "learned": "learn(?:ed|t|able)|train(?:ed|able)|parameters?|yes|true",
+            "computed": f"computed|calculated|activations?|fixed|frozen|no[nt] {_LEARNED}|no|false",
+            "learned": f"{_LEARNED}|yes|true",
         },
         "Ask whether the optimiser updates it, or whether it follows from the input or a rule.",
         "the optimiser updates it" if learned else "the optimiser never updates it",
@@ -164,7 +169,8 @@ def learned_question(setting: Setting, path: str) -> Choice:
     )
 
 
-_TIMES = {"once": "1", "one": "1", "twice": "2", "two": "2", "three": "3", "four": "4"}
+_NUMERALS = "zero one two three four five six seven eight nine ten eleven twelve"
+_TIMES = {"once": "1", "twice": "2"} | {word: str(n) for n, word in enumerate(_NUMERALS.split())}
 
 
 class RunsQuestion:
@@ -200,8 +206,9 @@ class RunsQuestion:
         return ("once for each token" if self.stepwise else "it reads all its positions at once",)
 
     def mark(self, text: str) -> Verdict:
+        text = re.sub(r"^(?:only|just|exactly) |\.$", "", tidy(text))
         text = re.sub(
-            r"^(?:once|one|1)\b[a-z ]*(?:per|each) [a-z ]*(?:token|step|word)$", "steps", tidy(text)
+            r"^(?:once|one|1)\b[a-z ]*(?:per|each) [a-z ]*(?:token|step|word)$", "steps", text
         )
         text = re.sub(r" ?(?:times?|runs?|pass(?:es)?|×)$", "", text)
         written = Scope(self.sizes, frozenset({"tgt_len"})).resolve(parse(_TIMES.get(text, text)))
@@ -222,7 +229,11 @@ class RunsQuestion:
         if self.stepwise:
             return [
                 (1, "That is training. In inference the next token isn't known yet.", "one_pass"),
-                (self.sizes["steps"] - 1, "Producing [END] takes a step too.", "step_off_by_one"),
+                (
+                    self.sizes["steps"] - 1,
+                    "The last token, even [END], takes a step too.",
+                    "step_off_by_one",
+                ),
                 layers,
             ]
         hint = "Its input is known from the start, so it needn't go token by token."

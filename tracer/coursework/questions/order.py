@@ -9,19 +9,27 @@ from tracer.tracing.tree import Node
 
 SELF, MASKED, CROSS = "self-attention", "masked self-attention", "cross-attention"
 FEED_FORWARD, NORM, ADD = "feed-forward", "norm", "add"
-_HEADS = "(?:multi ?head(?:ed)? )?"
-_ATTENTION = f" ?{_HEADS}(?:attention|attn|mha)"
+_HEADS = "(?:(?:multi ?head(?:ed)?|grouped query|multi query) )?(?:latent )?"
+_ATTENTION = f" ?{_HEADS}(?:attention|attn|mha|gqa|mqa|mla)"
+_SELF = f"{_HEADS}self(?:{_ATTENTION})?"
+_CROSS = f"{_HEADS}(?:cross|encoder decoder|enc dec|source)(?:{_ATTENTION})?"
+_MASK, _ALONE = "(?:masked|causal)", "(?! self| attention| multi)"
+_MASKED_CROSS = "masked cross-attention"  # no layer has one
 _PARTS = {
-    CROSS: f"{_HEADS}(?:cross|encoder decoder|enc dec|source)(?:{_ATTENTION})?",
-    MASKED: f"(?:masked|causal) {_HEADS}(?:self(?:{_ATTENTION})?|attention|attn|mha)"
-    f"|self{_ATTENTION} (?:masked|causal)(?! self| attention| multi)",
-    SELF: f"{_HEADS}self(?:{_ATTENTION})?",
+    _MASKED_CROSS: f"{_MASK} {_CROSS}|{_CROSS} {_MASK}{_ALONE}",
+    CROSS: _CROSS,
+    MASKED: f"{_MASK}(?: {_SELF}|{_ATTENTION})|{_SELF} {_MASK}{_ALONE}",
+    SELF: _SELF,
     "attention": _ATTENTION.removeprefix(" ?"),
-    FEED_FORWARD: "feed ?forward|ffn?|mlp|moe|(?:mixture of )?experts",
+    FEED_FORWARD: "(?:fully connected |(?:swi|ge)glu )?(?:feed ?forward|ffnn|ffn?|mlp)"
+    "|fully connected|(?:swi|ge)glu|moe|(?:mixture of )?experts",
     NORM: r"(?:layer ?|rms ?|post )?norm(?:ali[sz]ation)?\d?|ln\d?",
     ADD: r"residual\d?(?: (?:add|sum|connection))?|add|skip connection",
 }
-_FILLER = "first second third finally 1 2 3 4 5 6 7 8 9 input output network layer position wise"
+_FILLER = (
+    "first second third finally followed 1 2 3 4 5 6 7 8 9 input output neural network layer "
+    "sublayer block position wise positionwise"
+)
 
 
 class OrderQuestion:
@@ -48,14 +56,16 @@ class OrderQuestion:
             return Verdict(True, self.answer)
         mine, true = ([p for p in ps if p not in (NORM, ADD)] for ps in (written, parts))
         slips = (
-            (mine == true, "norm_position",
-             "The sublayers are right, and the sums or norms aren't: is it pre-LN or post-LN?"),
+            (mine == true and (written[0] == NORM) != (parts[0] == NORM), "norm_position",
+             "The sublayers are right, and the norms aren't: is it pre-LN or post-LN?"),
+            (mine == true, "sums_and_norms",
+             "The sublayers are right. Give every sum and norm in its place, or leave them out."),
+            (_MASKED_CROSS in mine or (MASKED in mine and MASKED not in self.parts), "wrong_mask",
+             "Only a decoder's self-attention is masked."),
             (CROSS in true and CROSS not in mine, "cross_attention_left_out",
              "A sublayer is left out: how does this layer read the source?"),
             (CROSS in mine and CROSS not in true, "cross_attention_added",
              "Only a decoder that follows an encoder has cross-attention."),
-            (MASKED in mine and MASKED not in true, "wrong_mask",
-             "Only a decoder's self-attention is masked."),
             (sorted(mine) == sorted(true), "wrong_order",
              "These are the right sublayers in the wrong order."),
         )  # fmt: skip

@@ -18,7 +18,7 @@ _WORDS = {
     "sum": "the embeddings plus positions",
     "tokens": "the embedded tokens", "positions": "the position vectors",
     "W_tokens": "the embedding matrix", "W_out": "the output matrix",
-    "feed_forward": "the feed-forward", "layers": "all the layers",
+    "feed_forward": "the feed-forward", "layers": "all the layers", "shared": "the shared expert",
 }  # fmt: skip
 
 
@@ -53,6 +53,8 @@ def describe(path: str, value: Value | None = None) -> str:
         if numbered := re.fullmatch(r"(norm|residual)([123])", last):
             plain = f"{('first', 'second', 'third')[int(numbered[2]) - 1]} {numbered[1]}"
         words = known.get(last, f"the {plain}")
+    if last in ("sum", "w_tokens", "tokens"):  # their words say "embedding" already
+        parent = parent.removesuffix(".embedding")
     inside = parent.endswith(("attention", "feed_forward", "embedding")) and "put" not in last
     return f"{words} {'in' if inside else 'of'} {describe(parent)}" if parent else words
 

@@ -45,22 +45,16 @@ _CONFUSIONS = (
      "It looks like the source's vocabulary for the target's."),
     ("kv_heads", "heads", "heads_for_kv_heads", UNGROUPED),
 )  # fmt: skip
+_ORDER = "the sizes are right, and their order isn't"
 _SHIFT = "It looks like the target isn't shifted: the decoder reads [START] and then the words"
 
 
 def shape_slips(value: Value, path: str, sizes: Mapping[str, int], shifted: bool) -> Iterator[Slip]:
     axes = tuple(plainly(axis, sizes) for axis in value.axes)
-    weight = isinstance(value, Weight)
-    swapped = "It looks like two axes are swapped"
-    if weight:
-        swapped += ": a matrix is written input by output, though torch stores it transposed."
-    elif path.endswith(("scores", "weights", "mask")):
-        swapped += ": there is a row for each query and a column for each key."
-    else:
-        swapped += ": the sizes are right, and their order isn't."
     for i, j in reversed(list(combinations(range(len(axes)), 2))):
         others = (axes[j if n == i else i if n == j else n] for n in range(len(axes)))
-        yield Slip("axes_swapped", swapped, tuple(others))
+        reason = _order(value, path) if i == len(axes) - 2 else _ORDER
+        yield Slip("axes_swapped", f"It looks like two axes are swapped: {reason}.", tuple(others))
     for right, wrong, kind, hint in _CONFUSIONS:
         if wrong in sizes:
             yield from (Slip(kind, hint, a) for a in _replaced(axes, right, _of(wrong)))
@@ -73,6 +67,15 @@ def shape_slips(value: Value, path: str, sizes: Mapping[str, int], shifted: bool
     if path.endswith(("embedding", "embedding.sum")):
         hint = "It looks like the positions are concatenated: they are added."
         yield Slip("positions_concatenated", hint, (*axes[:-1], 2 * axes[-1]))
+
+
+def _order(value: Value, path: str) -> str:
+    """Why the last two axes come as they do."""
+    if path.endswith(("scores", "weights", "mask")):
+        return "there is a row for each query and a column for each key"
+    if isinstance(value, Weight) and not path.endswith(("w_tokens", "w_positions")):
+        return "a matrix is written input by output, though torch stores it transposed"
+    return _ORDER
 
 
 def step_slips(
@@ -89,9 +92,14 @@ def step_slips(
         for extra in (-1, 1):
             for wrong in _replaced(axes, length, _of(length) + extra):
                 yield Slip("step_off_by_one", hint, wrong)
-        hint = "It looks like the whole target's length: a step has only the tokens so far."
-        for wrong in _replaced(axes, length, _of(sheet_sizes.get("tgt_len", length))):
-            yield Slip("whole_target", hint, wrong)
+        kind, size = "prompt_left_out", _of("step")
+        hint = "It looks like the prompt is left out: its tokens come before those produced."
+        if "tgt_len" in sheet_sizes:
+            kind, size = "whole_target", _of(sheet_sizes["tgt_len"])
+            hint = "It looks like the whole target's length: a step has only the tokens so far."
+        yield from (Slip(kind, hint, wrong) for wrong in _replaced(axes, length, size))
+    hint = "It looks like the cache is left out: it holds the keys and values of earlier tokens."
+    yield from (Slip("cache_left_out", hint, wrong) for wrong in _replaced(axes, "kv_len", _of(1)))
 
 
 def _replaced(axes: Axes, name: str, wrong: Formula) -> Iterator[Axes]:

@@ -1,5 +1,6 @@
 """The shape of a tensor or a weight, in training or at one step of inference."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -13,7 +14,7 @@ from tracer.coursework.questions.paths import describe, find_value
 from tracer.coursework.questions.shape_slips import Axes, Slip, shape_slips, step_slips
 from tracer.coursework.setting import Setting
 from tracer.errors import InputError
-from tracer.tracing.terms import Formula, plainly
+from tracer.tracing.terms import plainly
 from tracer.tracing.tree import Value, Weight
 
 Written = Sequence[Polynomial]
@@ -60,7 +61,10 @@ class ShapeQuestion:
         when = (
             f"At step {self.step} of inference, {cache} a KV cache, what" if self.step else "What"
         )
-        return f"{when} is the shape of {describe(self.path, self.value)}?"
+        # "The shape of the embedding" could as well be that of its matrix.
+        part = re.search(r"(coder|embedding|attention|forward|norm\d?|\.\d+)$", self.path)
+        subject = "the output of " * bool(part) + describe(self.path, self.value)
+        return f"{when} is the shape of {subject}?"
 
     @property
     def answer(self) -> str:
@@ -99,9 +103,19 @@ class ShapeQuestion:
 
     def _slips(self) -> Iterator[Slip]:
         if self.step and not self.path.startswith("encoder"):
-            yield from step_slips(self.value.axes, self._twin(), self.cached, self.setting.sizes)
+            twin = self._axes_of(self.path, not self.cached)
+            yield from step_slips(self.value.axes, twin, self.cached, self.setting.sizes)
+        if self.path.endswith(("embedding", "embedding.tokens")):
+            stack = self.path.partition(".")[0]
+            if table := self._axes_of(f"{stack}.embedding.w_tokens", self.cached):
+                hint = "That is the embedding matrix. The question is about what comes out of it."
+                yield Slip("weight_for_output", hint, table)
         shifted = not self.step and "tgt_len" in self.sizes
         yield from shape_slips(self.value, self.path, self.sizes, shifted)
+        split = self.path.endswith((".q", ".k", ".v"))
+        if split and (whole := self._axes_of(f"{self.path}_proj", self.cached)):
+            hint = "It looks like the shape before the split into heads."
+            yield Slip("heads_not_split", hint, whole)
 
     def _read(self, axes: Sequence[str]) -> Written:
         used = {name for axis in self.value.axes for name in axis.names}
@@ -109,6 +123,8 @@ class ShapeQuestion:
             used |= {"src_len", "tgt_len"}
         elif not used & {"src_len", "tgt_len"}:
             used.add("tgt_len" if self.path.startswith("decoder") else "src_len")
+        if len(axes) == len(self.value.axes) > 2 and axes[0] == "n" and "n" not in axes[1:]:
+            axes = ("batch", *axes[1:])  # as in torch's own (N, L, E)
         scope = Scope(self.sizes, frozenset(used), counts_layers=False)
         return [scope.resolve(parse(axis)) for axis in axes]
 
@@ -124,16 +140,15 @@ class ShapeQuestion:
             return False
         return all(equivalent(mine, Polynomial.of(true), self.sizes) for mine, true in pairs)
 
-    def _merged(self) -> tuple[Formula, ...] | None:
+    def _merged(self) -> Axes | None:
         """Courses say "context" both before and after the heads are put side by side."""
         if not self.path.endswith("attention.context"):
             return None
-        concat = self.path.removesuffix("context") + "concat"
-        return _value(self.setting, concat, self.step, self.cached).axes
+        return self._axes_of(self.path.removesuffix("context") + "concat", self.cached)
 
-    def _twin(self) -> Axes | None:
-        """The same tensor if the step were run the other way, with a cache or without."""
+    def _axes_of(self, path: str, cached: bool) -> Axes | None:
+        """Those of a tensor that could be taken for this one, if the model has it."""
         try:
-            return _value(self.setting, self.path, self.step, not self.cached).axes
-        except InputError:  # only one of the two has it
+            return _value(self.setting, path, self.step, cached).axes
+        except InputError:
             return None

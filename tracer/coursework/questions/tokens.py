@@ -70,17 +70,26 @@ class TokensQuestion:
         if written == _normal(self.answer):
             return Verdict(True, self.answer)
         fitting = (slip for tokens, *slip in self._slips() if _normal(" ".join(tokens)) == written)
-        return next((Verdict(False, *slip) for slip in fitting), WRONG)
+        if slip := next(fitting, None):
+            return Verdict(False, *slip)
+        if not (self.plan.target or self.plan.prompt) and not re.search(r"\d", text):
+            raise InputError("the sheet gives no words, so number the tokens, as in y1 y2")
+        return WRONG
 
     def _slips(self) -> list[tuple[list[str], str, str]]:
         known = self.known
         if self.labels:
             hint = "It looks like the labels aren't shifted: each is the token that comes next."
-            return [(tokens, hint, _SHIFT) for tokens in (known, known[:-1], known[1:-1])]
+            last = "The last position has a label too: what should the model predict there?"
+            return [
+                (known[:-1], hint, _SHIFT),
+                (known, hint, _SHIFT),
+                (known[1:-1], last, "ending"),
+            ]
         hint = "It looks like the target isn't shifted: a position never reads its own label."
         slips = [(tokens, hint, _SHIFT) for tokens in (known[1:], known[1:-1])]
         if not self.step:
-            return [*slips, (known, hint, _SHIFT)]
+            return [*slips, (known, "The last label is predicted, and never read.", "ending")]
         off = "It looks like the step is off by one: step 1 reads [START] alone, or the prompt."
         return [
             (known[:-1], "With a cache, earlier tokens aren't read again.", "cache_ignored"),
