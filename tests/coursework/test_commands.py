@@ -1,48 +1,14 @@
-"""check, quiz and grade, as people run them."""
+"""check and quiz, as people run them."""
 
-import csv
 import io
 import json
-import os
-import shutil
-import subprocess
-import sys
 import tomllib
 from pathlib import Path
-from xml.etree import ElementTree
 
 import pytest
 
 from tests.command import in_a_process
-from tests.coursework.marks import EXAMPLES
-
-HOMEWORK = EXAMPLES / "homework"
-ASSIGNMENT, RIGHT = HOMEWORK / "assignment.toml", HOMEWORK / "submissions/right.toml"
-WRONG = RIGHT.with_name("wrong.toml")
-VARIED = """config = "classroom"
-seed = "autumn"
-[variants]
-src_len = [3, 5, 7, 9]
-tgt_len = [3, 5, 7, 9]
-d_model = [20, 32, 40, 48]
-[shapes]
-"decoder.layers.0.cross_attention.scores" = ""
-logits = ""
-[params]
-total = ""
-"""
-
-
-def write(name, text):
-    Path(name).parent.mkdir(exist_ok=True)
-    Path(name).write_text(text, encoding="utf-8")
-    return name
-
-
-def scores(command, *arguments):
-    status, out, err = command("grade", *arguments, "--format", "json")
-    assert status == 0, err
-    return {entry["student"]: entry for entry in json.loads(out)["submissions"]}
+from tests.coursework.marks import ASSIGNMENT, RIGHT, WRONG, scores, write
 
 
 def test_a_hint_comes_first_and_the_answer_only_on_request(command):
@@ -81,6 +47,21 @@ def test_a_sheet_as_people_save_it(command):
     Path("week1/a.toml").write_bytes(text.replace("\n", "\r\n").encode())
     status, out, _ = command("check", "week1/a.toml")
     assert status == 0 and "6 of 6" in out
+
+
+def test_latex_in_toml_and_grouped_digits_in_a_yaml_list(command):
+    top = 'config = "classroom"\nsrc_len = 2\ntgt_len = 4\n'
+    latex = (
+        top
+        + r"""[shapes]
+        logits = "\left(4 \times 50\,000\right)"
+        encoder.layers.0.self_attention.q = "(2, \frac{d}{h})"
+        encoder = "2 \\times 512"
+    """
+    )
+    assert command("check", write("a.toml", latex))[0] == 0
+    yaml = top.replace(" =", ":") + "shapes:\n  logits: [4, 50,000]\n  encoder: [1, 2, 512]"
+    assert command("check", write("a.yaml", yaml))[0] == 0
 
 
 @pytest.mark.parametrize(
@@ -141,94 +122,38 @@ def test_no_command_overwrites_a_filled_in_sheet(command, damage):
     assert Path("mine.toml").read_text("utf-8") == text
 
 
-def test_a_submission_changes_nothing_but_its_answers(command):
-    write("in/s001.toml", 'config = "tiny"\nrounding = true\n[points]\ntotal = 99\n'
-          '[params]\ntotal = "121M"\nTOTAL = "120901632"\nnorms = 30720')  # fmt: skip
-    write("in/s002.toml", "[params\n")
-    write("in/s003/notes.pdf", "")
-    write("in/s004.toml", "[Params]\nTotal = 120901632")
-    found = scores(command, ASSIGNMENT, "in", RIGHT, WRONG)
-    assert [(e["score"], e["max_score"]) for e in found.values()] == [
-        (n, 18) for n in (0, 0, 0, 4, 18, 2)
-    ]
-    assert "line 1" in found["s002"]["error"] and "notes.pdf" in found["s003"]["error"]
-    assert "config" in found["s001"]["notes"][0] and "params.norms" in found["s001"]["notes"][1]
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.json", '{"config": "tiny", "params": {"total": 5,}}'),
+        ("a.json", '{"config": "tiny", "src_lne": 2, "params": {"total": 5}}'),
+        ("a.yaml", "params:\n\ttotal: 5"),
+        ("a.txt", 'config = "tiny"\n[params\ntotal = 5'),
+    ],
+)
+def test_a_mistyped_sheet_is_kept_in_any_format(command, name, text):
+    assert command("quiz", "--format=json", "-o", write(name, text))[0] == 2
+    assert Path(name).read_text("utf-8") == text
 
 
-def test_each_student_has_a_variant_that_never_changes(command):
-    write("hw.toml", VARIED)
-    Path("in").mkdir()
-    for student in ("s001", "s002"):
-        command("quiz", "--assignment=hw.toml", "--student", student, "--key", f"in/{student}.toml")
-    first = tomllib.loads(Path("in/s001.toml").read_text("utf-8"))
-    assert (first["src_len"], first["tgt_len"], first["set"]) == (9, 3, {"d_model": 32})
-    shutil.copy("in/s001.toml", "in/s003.toml")
-    found = scores(command, "hw.toml", "in")
-    assert [entry["passed"] for entry in found.values()] == [True, True, False]
-    assert found["s001"]["notes"] == [] and "student" in found["s003"]["notes"][0]
+def test_a_report_may_be_written_over(command):
+    for arguments in (("check", RIGHT), ("trace", "tiny"), ("grade", ASSIGNMENT, RIGHT)) * 2:
+        assert command(*arguments, "-o", "a.json")[0] == 0
 
 
-def test_every_variant_reaches_the_steps_that_are_asked_about(command):
-    write("hw.toml", 'config = "classroom"\nvariants = true\n[step_12]\nlogits = ""')
-    for number in range(12):
-        write(f"in/s{number:03}.toml", '[step_12]\nlogits = "(t, vocab)"')
-    assert all(entry["passed"] for entry in scores(command, "hw.toml", "in").values())
+def test_a_copy_never_replaces_its_assignment(command):
+    write("hw.toml", '# Mine\nconfig = "tiny"\n[params]\ntotal = ""')
+    assert command("quiz", "--assignment=hw.toml", "-o", "hw.toml")[0] == 2
 
 
-def test_students_text_stays_text(command):
-    write("in/=1+1.toml", '[params]\ntotal = "\\u001b[2J<b>&[red]"\n"\\u001b[31m" = 1')
-    lone = write("s001.json", r'{"config": "classroom", "params": {"\ud800": 1}}')
-    assert command("check", lone, "--format=json")[0] == 1
-    status, out, _ = command("grade", ASSIGNMENT, "in", RIGHT, "-o", "m.csv", "-o", "m.xml")
-    assert status == 0 and "\x1b" not in out and "most missed" in out
-    rows = list(csv.DictReader(Path("m.csv").read_text("utf-8").splitlines()))
-    assert [(row["student"], row["params.total"]) for row in rows] == [
-        ("'=1+1", "0"),
-        ("right", "4"),
-    ]
-    suites = ElementTree.parse("m.xml").getroot()
-    assert [suite.get("failures") for suite in suites] == ["14", "0"]
+def test_a_handout_asks_plainly(command):
+    text = command("quiz", "--assignment", ASSIGNMENT, "--format=latex")[1]
+    assert r"encoder\_layers=6" in text and "the output of the embedding of the decoder" in text
 
 
-def test_code_is_graded_by_probe(command):
-    write("hw.toml", '[code]\nname = "Attention"\nprobes = ["crash", "score_scale"]\n'
-          "[points]\ncode.score_scale = 3")  # fmt: skip
-    attention = """import torch
-class Attention(torch.nn.Module):
-    def __init__(self, d_model):
-        super().__init__()
-        self.qkv = torch.nn.Linear(d_model, 3 * d_model)
-    def forward(self, x):
-        q, k, v = self.qkv(x).chunk(3, -1)
-        return (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v
-"""
-    write("in/s001.py", attention)
-    write("in/s002/model.py", attention.replace(" / q.shape[-1] ** 0.5", ""))
-    write("in/s003.py", "def (")
-    found = scores(command, "hw.toml", "in")
-    assert [(e["score"], e["max_score"]) for e in found.values()] == [(4, 4), (1, 4), (0, 4)]
-    status, out, _ = command("check", "in/s002/model.py:Attention", "--arg", "d_model=12")
-    assert status == 1 and "score_scale" in out and "model.py:8" in out
-
-
-@pytest.mark.skipif(os.name != "posix", reason="Gradescope runs Linux")
-def test_the_gradescope_autograder(tmp_path):
-    for folder in ("source", "submission", "bin"):
-        (tmp_path / folder).mkdir()
-    shutil.copy(ASSIGNMENT, tmp_path / "source")
-    shutil.copy(WRONG, tmp_path / "submission")
-    (tmp_path / "source/tracer.whl").touch()
-    (tmp_path / "submission_metadata.json").write_text('{"users": [{"sid": "s001"}]}')
-
-    def run(script, path):
-        env = os.environ | {"AUTOGRADER": str(tmp_path), "PATH": f"{path}:{os.environ['PATH']}"}
-        return subprocess.check_output([EXAMPLES / "gradescope" / script], env=env, text=True)
-
-    # An install needs the network, so setup.sh meets a python3 that only repeats its arguments.
-    (tmp_path / "bin/python3").symlink_to(shutil.which("echo"))
-    assert run("setup.sh", tmp_path / "bin").endswith("source/tracer.whl\n")
-    run("run_autograder", Path(sys.executable).parent)
-    results = json.loads((tmp_path / "results/results.json").read_text())
-    assert results["score"] == sum(test["score"] for test in results["tests"]) == 2
-    assert "s001" in results["output"]
-    assert {"name", "score", "max_score", "output", "visibility"} <= results["tests"][0].keys()
+def test_a_quiz_asks_nothing_that_depends_on_our_layout(command):
+    options = ("quiz", "deepseek-v3", "--topic=shapes,inference", "--questions=30")
+    sheet = tomllib.loads(command(*options, "--seed=1", "--format=toml")[1])
+    (cached,) = (table for name, table in sheet.items() if name.startswith("cached"))
+    assert {path.rpartition(".")[2] for path in cached} == {"q", "scores"}
+    assert "decoder.layers.3.feed_forward.hidden" not in sheet["shapes"]

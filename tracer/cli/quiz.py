@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -58,6 +59,8 @@ def quiz(
     if assignment:
         if model or topics or overrides or (questions, seed) != (None, None):
             raise InputError("--assignment fixes the model, questions and sizes; leave those out")
+        if assignment.resolve() in (path.resolve() for path in (output, key, handout) if path):
+            raise InputError(f"{assignment} is the assignment; write to another file")
         exercise = student_copy(assignment, student, not no_cache)
     elif student:
         raise InputError("--student needs --assignment; for a quiz of its own, use --seed")
@@ -70,6 +73,9 @@ def quiz(
     else:
         from tracer.render.practice import practise
 
+        if sys.stdin.isatty():
+            with suppress(ImportError):  # Windows has none, and edits a line without it
+                import readline  # noqa: F401 (it gives input() the arrow keys)
         practise(exercise, emit, _listen)
 
 

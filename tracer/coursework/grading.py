@@ -1,18 +1,22 @@
 """Mark a class. The assignment alone decides what is asked, at what sizes, and for how much."""
 
+import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import asdict, replace
 
+from tracer.config.files import read_text
 from tracer.config.spellings import canonical
-from tracer.coursework.assignment import Assignment, Code, gather
+from tracer.coursework.assignment import Assignment, Code, gather, question_key
 from tracer.coursework.marking import heading, mark
-from tracer.coursework.report import Report, Result
+from tracer.coursework.report import UNMARKED, Report, Result
 from tracer.coursework.setting import Setting
-from tracer.coursework.sheet import LENGTHS, Sheet, flatten, read_sheet
+from tracer.coursework.sheet import LENGTHS, Sheet, flatten, is_blank, read_sheet
 from tracer.coursework.submissions import PROGRAMS, SHEETS, Submission
 from tracer.errors import InputError, blame, quote, suggest
 
@@ -41,10 +45,7 @@ class Gradebook(NamedTuple):
 
     def _marked(self) -> Iterator[Result]:
         results = (result for grade in self.grades for result in grade.report.results)
-        return (result for result in results if result.kind != _UNMARKED)
-
-
-_UNMARKED = "not_marked"
+        return (result for result in results if result.kind != UNMARKED)
 
 
 def grade_class(
@@ -90,7 +91,7 @@ def _grade_sheet(assignment: Assignment, submission: Submission, reveal: bool) -
     setting = assignment.setting(student)
     subject = f"{student} ({heading(setting)})"
     try:
-        path = submission.pick(SHEETS, "sheet")
+        path = submission.pick(SHEETS, "sheet", partial(_answers_some, assignment))
         with blame(path.name):
             sheet = read_sheet(path)
     except InputError as error:
@@ -104,15 +105,30 @@ def _grade_sheet(assignment: Assignment, submission: Submission, reveal: bool) -
             assignment.ask_all(setting).items(), assignment.questions.values(), strict=True
         )
     )
-    strays = [key for key in given if key not in assignment.questions]
-    missing = [key for key in assignment.questions if key not in given]
-    notes = [*_ignored_settings(sheet, setting, student), *(f"Ignored: {f}" for f in sheet.faults)]
-    notes += (
-        f"{quote(k, 100)} is not a question{suggest(k, missing) or '.'}"
-        for k in strays[:_MOST_NOTES]
+    notes = (
+        *_ignored_settings(sheet, setting, student),
+        *(f"Marked in spite of this: {fault}" for fault in sheet.faults),
+        *_strays(given, assignment.questions),
     )
-    notes += [f"Nor are {len(strays) - _MOST_NOTES:,} more."] * (len(strays) > _MOST_NOTES)
-    return Grade(student, Report(subject, tuple(results), tuple(notes)))
+    return Grade(student, Report(subject, tuple(results), notes))
+
+
+def _answers_some(assignment: Assignment, path: Path) -> bool:
+    """This tells the student's sheet from a blank copy, a config or a pyproject.toml beside it."""
+    try:
+        answers = read_sheet(path).answers
+    except InputError:
+        return True  # it may be the one, so no other is marked in its place
+    return any(question_key(n) in assignment.questions and not is_blank(a) for n, a in answers)
+
+
+def _strays(given: Collection[str], asked: Collection[str]) -> Iterator[str]:
+    strays = [key for key in given if key not in asked]
+    missing = [key for key in asked if key not in given]
+    for key in strays[:_MOST_NOTES]:
+        yield f"{quote(key, 100)} is not a question{suggest(key, missing) or '.'}"
+    if len(strays) > _MOST_NOTES:
+        yield f"Nor are {len(strays) - _MOST_NOTES:,} more."
 
 
 def _ignored_settings(sheet: Sheet, setting: Setting, student: str) -> Iterator[str]:
@@ -129,9 +145,10 @@ def _ignored_settings(sheet: Sheet, setting: Setting, student: str) -> Iterator[
         if key not in harmless and _spelled(key, value) != _spelled(key, fixed.get(key))
     ]
     if differ:
-        shown = (
-            f"{key} = {given[key]:,}" if key in LENGTHS else key for key in differ[:_MOST_NOTES]
-        )
+        lengths = {
+            key: f"{key} = {sheet.settings[key]:,}" for key in LENGTHS & sheet.settings.keys()
+        }
+        shown = (lengths.get(key, key) for key in differ[:_MOST_NOTES])
         yield f"Ignored, as the assignment decides them: {', '.join(shown)}."
 
 
@@ -148,7 +165,7 @@ def _run_code(
     targets = {}
     for index, submission in enumerate(submissions):
         try:
-            targets[index] = f"{submission.pick(PROGRAMS, 'program', code.file)}:{code.name}"
+            targets[index] = f"{_program(submission, code)}:{code.name}"
         except InputError as error:
             outcomes[index] = str(error)
             progress()
@@ -157,6 +174,19 @@ def _run_code(
     )
     outcomes |= zip(targets, checked, strict=True)
     return [outcomes[index] for index in range(len(submissions))]
+
+
+def _program(submission: Submission, code: Code) -> Path:
+    def defines_it(path: Path) -> bool:
+        name = re.escape(code.name)
+        with suppress(InputError):
+            return bool(re.search(rf"\b(?:(?:class|def) {name}\b|{name} ?=)", read_text(path)))
+        return True
+
+    def is_named(path: Path) -> bool:
+        return path.name.lower() == code.file.lower()
+
+    return submission.pick(PROGRAMS, "program", is_named, defines_it, lambda p: p.suffix == ".py")
 
 
 def _with_code(assignment: Assignment, code: Code, grade: Grade, outcome: Report | str) -> Grade:
@@ -181,4 +211,4 @@ def _idle_probes(code: Code, outcomes: Sequence[Report | str]) -> list[str]:
 
 
 def _unmarked(name: str, reason: str, points: float) -> Result:
-    return Result(name, "fail", f"Not marked: {reason}", _UNMARKED, points=points)
+    return Result(name, "fail", f"Not marked: {reason}", UNMARKED, points=points)

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 Status = Literal["pass", "fail", "not_checked"]
 UNANSWERED = "unanswered"  # the kind of a blank, whose status is not_checked
+UNMARKED = "not_marked"  # the kind of a failure whose sheet or program couldn't be used
 
 
 class Result(Struct, frozen=True):

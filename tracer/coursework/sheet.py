@@ -10,6 +10,7 @@ from tracer.config.files import PARSERS, Data, parse_data, parse_toml, read_text
 from tracer.config.schema import AXES, Config
 from tracer.config.spellings import canonical
 from tracer.config.values import read_value
+from tracer.coursework.lenient_toml import parse_answers, salvage_answers
 from tracer.errors import InputError, quote, suggest
 
 VERSION = 1
@@ -31,19 +32,13 @@ SECTIONS = (
 )
 _MOST_FAULTS = 20
 _SYNONYMS = {"model": "config", "shape": "shapes", "parameters": "params", "costs": "cost"}
-
-_KEY = r"""(?:[\w.\-\[\] ]|"[\w.\-\[\] ]*+"|'[\w.\-\[\] ]*+')++"""
-_LINE = re.compile(
-    rf"^[ \t]*+(?:\[(?P<table>[^\[\]=\n]*+)\][ \t]*+(?:#.*)?$|(?P<key>{_KEY})=[ \t]*+"
-    r"""(?P<value>"{3}(?s:.*?)(?:"{3}|\Z)|'{3}(?s:.*?)(?:'{3}|\Z)|.*))""",
-    re.MULTILINE,
-)
+_NAMES_A_MODEL = re.compile(rb'(?i)"config"\s*:\s*"|^\W{0,8}config *=', re.MULTILINE)
 
 
 class Sheet(NamedTuple):
     settings: Data  # with the TABLES; config keys given at the top are under "set"
     answers: list[tuple[str, object]]  # by SECTION.KEY, as spelled
-    faults: list[str]  # settings that can't be used: fatal, except in a submission
+    faults: list[str]  # lines that can't be used as they are: fatal, except in a submission
     folder: Path = Path()  # where a relative path starts
 
 
@@ -52,24 +47,43 @@ def read_sheet(source: Path | Mapping[str, object]) -> Sheet:
         return _sheet(source, Path())
     parser = PARSERS.get(source.suffix.lower(), parse_toml)
     text = read_text(source)
-    return _sheet(parse_data(text, _parse_sheet if parser is parse_toml else parser), source.parent)
+    if parser is not parse_toml:
+        return _sheet(parse_data(text, parser), source.parent)
+    try:
+        return _sheet(parse_data(text, parse_answers), source.parent)
+    except InputError as error:
+        try:
+            sheet = _sheet(parse_data(text, salvage_answers), source.parent)
+        except InputError:
+            raise error from None
+        sheet.faults.insert(0, str(error))
+        return sheet
 
 
 def holds_work(path: Path, replacement: str) -> bool:
     """Whether writing `replacement` over this file could lose someone's answers or points."""
-    is_toml = path.suffix.lower() == ".toml"
     try:
         if path.stat().st_size == 0 or read_text(path) == replacement:
             return False
         sheet = read_sheet(path)
     except (InputError, OSError):
-        return is_toml  # a typing mistake makes a sheet no less precious
-    if not is_toml and sheet.faults:
-        return False  # some other JSON, such as a report
-    filled = not all(is_blank(answer) for _, answer in sheet.answers)
-    return (
-        filled or not sheet.answers or bool(sheet.settings.keys() & {"points", "variants", "code"})
-    )
+        return _looks_like_a_sheet(path)
+    if sheet.faults:
+        return _looks_like_a_sheet(path)
+    blank = sheet.answers and all(is_blank(answer) for _, answer in sheet.answers)
+    return not blank or bool(sheet.settings.keys() & {"points", "variants", "code"})
+
+
+def _looks_like_a_sheet(path: Path) -> bool:
+    """A typing mistake makes a sheet no less precious. A report may be written over."""
+    if path.suffix.lower() in (".toml", ".yaml", ".yml"):  # no report is written in these
+        return True
+    try:
+        with path.open("rb") as file:
+            start = file.read(4096).replace(b"\0", b"")  # as if UTF-16 were ASCII
+    except OSError:
+        return False
+    return bool(_NAMES_A_MODEL.search(start))
 
 
 def is_blank(answer: object) -> bool:
@@ -130,41 +144,3 @@ def _take(sheet: Sheet, spelling: str, value: object) -> None:
     elif value is not None or key not in SECTIONS:  # YAML reads an empty section as null
         hint = suggest(key, [*SETTINGS, *AXES]) or "; answers go in a section, such as [shapes]"
         raise InputError(f"unknown setting {quote(spelling)}{hint}")
-
-
-def _parse_sheet(text: str) -> Data:
-    """TOML, except that one careless answer doesn't spoil the file.
-
-    Each key is quoted, so that a path can be both an answer and the start of another. So is an
-    answer that lacks its quotes, such as (1, 8, 4, 2) or nothing at all.
-    """
-    table = ""
-
-    def mend(match: re.Match[str]) -> str:
-        nonlocal table
-        if match["table"] is not None:
-            table = canonical(match["table"].partition(".")[0].strip("\"' "))
-        if match["table"] is not None or table in (
-            "",
-            "model",
-            "config",
-            "set",
-            "variants",
-            "code",
-        ):
-            return match[0]
-        key = re.sub("[\"']", "", match["key"]).strip()
-        return f'"{key}" = {_quoted(match["value"])}'
-
-    return parse_toml(_LINE.sub(mend, text))
-
-
-def _quoted(value: str) -> str:
-    bare = value.partition("#")[0].strip()
-    if bare.startswith('"'):  # LaTeX's backslashes are not TOML's
-        return re.sub(r"(?<!\\)\\(?=cdot|mathrm)", r"\\\\", value)
-    if re.search("^'|[\"“”‘]|^\\[.*'", bare) or bare.startswith("{"):
-        return value
-    if bare.startswith("[") and bare.endswith(("[", ",")):  # an array that goes on
-        return value
-    return '"' + bare.replace("\\", "\\\\") + '"'

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,17 +15,19 @@ class Submission(NamedTuple):
     student: str
     files: list[Path]
 
-    def pick(self, suffixes: Sequence[str], what: str, name: str = "") -> Path:
-        """The one file of a kind, or else the one called `name`."""
+    def pick(self, suffixes: Sequence[str], what: str, *tests: Callable[[Path], bool]) -> Path:
+        """The one file of a kind. Among several, each test in turn keeps those that pass it."""
         files = [file for file in self.files if file.suffix.lower() in suffixes]
-        named = [file for file in files if file.name.lower() == name.lower()]
-        first = [file for file in files if file.suffix.lower() == suffixes[0]]
-        if len(chosen := named or first or files) == 1:
-            return chosen[0]
-        names = ", ".join(file.name for file in (files or self.files)[:5]) or "nothing"
+        for test in tests:
+            if len(files) > 1:
+                files = list(filter(test, files)) or files
+        if len(files) == 1:
+            return files[0]
+        names = ", ".join(file.name for file in (files or self.files)[:5])
         if files:
             raise InputError(f"there is more than one {what} ({names}); keep one")
-        raise InputError(f"there is no {what} ({', '.join(suffixes)}), only {names}")
+        others = f", only {names}" * bool(names)
+        raise InputError(f"there is no {what} ({', '.join(suffixes)}){others}")
 
 
 def find_submissions(

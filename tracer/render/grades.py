@@ -5,7 +5,7 @@ from functools import partial
 from statistics import mean, median
 
 from tracer.coursework.grading import Grade, Gradebook
-from tracer.coursework.report import Result
+from tracer.coursework.report import UNMARKED, Result
 from tracer.errors import InputError
 from tracer.render import tables
 from tracer.render.formats import Rendered, to_json
@@ -59,10 +59,10 @@ def _lines(book: Gradebook, width: int) -> Iterator[Line]:
 def _class_table(book: Gradebook) -> Table:
     def row(grade: Grade) -> Sequence[str]:
         results = grade.report.results
-        failed = sum(result.status == "fail" for result in results)
-        skipped = sum(result.status == "not_checked" for result in results)
-        counts = ("", "", "not marked") if grade.problems else (str(failed), str(skipped), "")
-        return grade.student, *_scores(grade), *counts
+        if not (marked := [result.status for result in results if result.kind != UNMARKED]):
+            return grade.student, *_scores(grade), "", "", "not marked"
+        counts = (str(marked.count(status)) for status in ("fail", "not_checked"))
+        return grade.student, *_scores(grade), *counts, "partly marked" * bool(grade.problems)
 
     header = ("student", "score", "out of", "wrong", "skipped", "")
     return Table(header, [row(grade) for grade in book.grades], title=book.title)
@@ -144,18 +144,16 @@ def _junit(book: Gradebook) -> str:
     root = Element("testsuites", name=safe(book.title))
     for grade in book.grades:
         student, results = safe(grade.student), grade.report.results
-        missed = str(sum(result.status != "pass" for result in results))
-        counts = {"failures": "0", "errors": "0"} | {
-            "errors" if grade.problems else "failures": missed
-        }
-        suite = SubElement(root, "testsuite", counts, name=student, tests=str(len(results)))
+        suite = SubElement(root, "testsuite", name=student, tests=str(len(results)))
         for result in results:
             case = SubElement(suite, "testcase", classname=student, name=safe(result.name))
             if result.status != "pass":
-                tag = "error" if grade.problems else "failure"
+                tag = "error" if result.kind == UNMARKED else "failure"
                 outcome = SubElement(
                     case, tag, message=safe(result.message), type=result.kind or "wrong"
                 )
                 outcome.text = _feedback(result)
+        for tag in ("failure", "error"):
+            suite.set(f"{tag}s", str(len(suite.findall(f"testcase/{tag}"))))
     indent(root)
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{tostring(root, encoding="unicode")}\n'

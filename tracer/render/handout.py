@@ -9,7 +9,7 @@ from tracer.accounting.parameters import conventions
 from tracer.config.convert import to_data
 from tracer.config.files import Data
 from tracer.config.presets import preset_files
-from tracer.config.schema import AXES
+from tracer.config.schema import AXES, Config
 from tracer.coursework.marking import solution
 from tracer.coursework.quiz import Exercise, Item
 from tracer.coursework.setting import Setting
@@ -26,6 +26,7 @@ HOW_TO_ANSWER = (
     "A shape may leave out the batch axis."
 )
 _KEPT = ("student", *RUN, "fit", "rounding", "set")
+_VALUES_ONLY = ("scale", "interleaved", "scoring")
 
 
 def render_exercise(exercise: Exercise, format: str, key: bool, folder: Path) -> str:
@@ -50,9 +51,7 @@ def givens(setting: Setting) -> list[str]:
     style += [f"head {config.head}"] * (config.head != "lm")
     texts = [(key, setting.settings.get(key)) for key in TEXTS.values()]
     start = ["tgt_len counts the decoder's positions, [START] included."] * ("tgt_len" in sizes)
-    tables = {k: v for k, v in to_data(config).items() if isinstance(v, dict)}
-    rest = (pair for pair in flatten(tables) if tuple(pair[0].split(".")) not in AXES.values())
-    special = ", ".join(f"{key} = {value}".lower() for key, value in rest)
+    special = ", ".join(_special_settings(config))
     rounded = " and ".join(filter(setting.allows_rounding, ("params", "cost")))
     return [
         f"{kind.capitalize()} ({', '.join(style)}).",
@@ -63,6 +62,15 @@ def givens(setting: Setting) -> list[str]:
         *[f"Also: {special}."] * bool(special),
         *[f"Rounded figures, such as 1.2M, will do for {rounded}."] * bool(rounded),
     ]
+
+
+def _special_settings(config: Config) -> Iterator[str]:
+    """Those in the config's tables, less the sizes and any that change only values."""
+    tables = {name: table for name, table in to_data(config).items() if isinstance(table, dict)}
+    for key, value in flatten(tables):
+        path = tuple(key.split("."))
+        if path not in AXES.values() and path[-1] not in _VALUES_ONLY:
+            yield f"{key} = {value}".lower()
 
 
 def _settings(exercise: Exercise, folder: Path) -> Data:
@@ -132,9 +140,9 @@ def _latex(exercise: Exercise, key: bool) -> str:
         return [rf"\begin{{{kind}}}", *(rf"\item {entry}" for entry in entries), rf"\end{{{kind}}}"]
 
     questions = [
-        latex_text(_prompt(item))
+        _prose(_prompt(item))
         + (
-            rf"\par\emph{{{latex_text(solution(item.question))}}}"
+            rf"\par\emph{{{_prose(solution(item.question))}}}"
             if key
             else r"\vspace{2\baselineskip}"
         )
@@ -143,13 +151,18 @@ def _latex(exercise: Exercise, key: bool) -> str:
     lines = [
         r"\documentclass{article}",
         r"\begin{document}\raggedright",
-        rf"\section*{{{latex_text(_title(exercise))}}}",
-        *listing("itemize", [latex_text(text) for text in givens(exercise.setting)]),
-        latex_text(HOW_TO_ANSWER),
+        rf"\section*{{{_prose(_title(exercise))}}}",
+        *listing("itemize", [_prose(text) for text in givens(exercise.setting)]),
+        _prose(HOW_TO_ANSWER),
         *listing("enumerate", questions),
         r"\end{document}",
     ]
     return "\n".join(lines) + "\n"
+
+
+def _prose(text: str) -> str:
+    """A page is wider than a table's column, so hardly any word needs to break."""
+    return latex_text(text, longest=40)
 
 
 def _title(exercise: Exercise) -> str:

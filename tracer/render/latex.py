@@ -124,10 +124,10 @@ def _cell(page: int, text: str, width: float, align: str) -> str:
     return rf"{box}{{{ragged} {indent}{latex_text(text.strip(), '×·')}\strut}}"
 
 
-def latex_text(text: str, after: str = "") -> str:
+def latex_text(text: str, after: str = "", longest: int = NARROWEST + 2) -> str:
     """Text that may wrap: at spaces, after these signs, and inside a word that is too long."""
     text = "".join(c + _BREAK * (c in after) for c in safe(text))
-    long = rf"[^ {_BREAK}]{{{NARROWEST + 2},}}"
+    long = rf"[^ {_BREAK}]{{{longest},}}"
     return _escape(re.sub(long, lambda word: re.sub(r"[^\d,]", rf"\g<0>{_BREAK}", word[0]), text))
 
 

@@ -1,0 +1,155 @@
+"""grade, as instructors run it."""
+
+import csv
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from tests.coursework.marks import ASSIGNMENT, EXAMPLES, RIGHT, WRONG, scores, write
+
+VARIED = """config = "classroom"
+seed = "autumn"
+[variants]
+src_len = [3, 5, 7, 9]
+tgt_len = [3, 5, 7, 9]
+d_model = [20, 32, 40, 48]
+[shapes]
+"decoder.layers.0.cross_attention.scores" = ""
+logits = ""
+[params]
+total = ""
+"""
+
+
+@pytest.mark.parametrize(
+    ("line", "score"),
+    [
+        ('total = "120,901,632', 5),
+        ("total = “120,901,632”", 5),
+        ('total = ""120901632', 5),
+        ('total = "1"\ntotal = "120901632"', 1),
+    ],
+)
+def test_one_careless_line_costs_at_most_its_answer(command, line, score):
+    write("s.toml", f'[params]\n{line}\n[tokens]\nstep_3 = ["<s>", "la", "neige"]')
+    found = scores(command, ASSIGNMENT, "s.toml")["s"]
+    assert found["score"] == score and "line" in found["notes"][0]
+
+
+def test_the_sheet_is_told_from_the_files_beside_it(command):
+    write("in/pyproject.toml", '[project]\nname = "hw"')
+    write("in/blank.toml", ASSIGNMENT.read_text("utf-8"))
+    write("in/mine.yaml", "params:\n  total: 120901632\nset:\n  batch: x")
+    assert scores(command, ASSIGNMENT, "in", "--student=s")["s"]["score"] == 4
+    shutil.copy(RIGHT, "in")
+    assert "more than one" in scores(command, ASSIGNMENT, "in", "--student=s")["s"]["error"]
+
+
+def test_a_missing_program_leaves_the_sheet_marked(command):
+    write(
+        "hw.toml", 'config = "tiny"\n[params]\ntotal = ""\n[code]\nname = "A"\nprobes = ["crash"]'
+    )
+    out = command("grade", "hw.toml", write("s.toml", "[params]\ntotal = 1"), "-o", "m.xml")[1]
+    (suite,) = ElementTree.parse("m.xml").getroot()
+    assert "partly marked" in out and (suite.get("failures"), suite.get("errors")) == ("1", "1")
+
+
+def test_a_submission_changes_nothing_but_its_answers(command):
+    write("in/s001.toml", 'config = "tiny"\nrounding = true\n[points]\ntotal = 99\n'
+          '[params]\ntotal = "121M"\nTOTAL = "120901632"\nnorms = 30720')  # fmt: skip
+    write("in/s002.toml", "[params\n")
+    write("in/s003/notes.pdf", "")
+    write("in/s004.toml", "[Params]\nTotal = 120901632")
+    found = scores(command, ASSIGNMENT, "in", RIGHT, WRONG)
+    assert [(e["score"], e["max_score"]) for e in found.values()] == [
+        (n, 18) for n in (0, 0, 0, 4, 18, 2)
+    ]
+    assert "line 1" in found["s002"]["error"] and "notes.pdf" in found["s003"]["error"]
+    assert "config" in found["s001"]["notes"][0] and "params.norms" in found["s001"]["notes"][1]
+
+
+def test_each_student_has_a_variant_that_never_changes(command):
+    write("hw.toml", VARIED)
+    Path("in").mkdir()
+    for student in ("s001", "s002"):
+        command("quiz", "--assignment=hw.toml", "--student", student, "--key", f"in/{student}.toml")
+    first = tomllib.loads(Path("in/s001.toml").read_text("utf-8"))
+    assert (first["src_len"], first["tgt_len"], first["set"]) == (9, 3, {"d_model": 32})
+    shutil.copy("in/s001.toml", "in/s003.toml")
+    found = scores(command, "hw.toml", "in")
+    assert [entry["passed"] for entry in found.values()] == [True, True, False]
+    assert found["s001"]["notes"] == [] and "student" in found["s003"]["notes"][0]
+
+
+def test_every_variant_reaches_the_steps_that_are_asked_about(command):
+    write("hw.toml", 'config = "classroom"\nvariants = true\n[step_12]\nlogits = ""')
+    for number in range(12):
+        write(f"in/s{number:03}.toml", '[step_12]\nlogits = "(t, vocab)"')
+    assert all(entry["passed"] for entry in scores(command, "hw.toml", "in").values())
+
+
+def test_students_text_stays_text(command):
+    write("in/=1+1.toml", '[params]\ntotal = "\\u001b[2J<b>&[red]"\n"\\u001b[31m" = 1')
+    lone = write("s001.json", r'{"config": "classroom", "params": {"\ud800": 1}}')
+    assert command("check", lone, "--format=json")[0] == 1
+    status, out, _ = command("grade", ASSIGNMENT, "in", RIGHT, "-o", "m.csv", "-o", "m.xml")
+    assert status == 0 and "\x1b" not in out and "most missed" in out
+    rows = list(csv.DictReader(Path("m.csv").read_text("utf-8").splitlines()))
+    assert [(row["student"], row["params.total"]) for row in rows] == [
+        ("'=1+1", "0"),
+        ("right", "4"),
+    ]
+    suites = ElementTree.parse("m.xml").getroot()
+    assert [suite.get("failures") for suite in suites] == ["14", "0"]
+
+
+def test_code_is_graded_by_probe(command):
+    write("hw.toml", '[code]\nname = "Attention"\nprobes = ["crash", "score_scale"]\n'
+          "[points]\ncode.score_scale = 3")  # fmt: skip
+    attention = """import torch
+class Attention(torch.nn.Module):
+    def __init__(self, d_model):
+        super().__init__()
+        self.qkv = torch.nn.Linear(d_model, 3 * d_model)
+    def forward(self, x):
+        q, k, v = self.qkv(x).chunk(3, -1)
+        return (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v
+"""
+    write("in/s001.py", attention)
+    write("in/s002/model.py", attention.replace(" / q.shape[-1] ** 0.5", ""))
+    write("in/s002/train.py", "from model import Attention")
+    write("in/s003.py", "def (")
+    found = scores(command, "hw.toml", "in")
+    assert [(e["score"], e["max_score"]) for e in found.values()] == [(4, 4), (1, 4), (0, 4)]
+    status, out, _ = command("check", "in/s002/model.py:Attention", "--arg", "d_model=12")
+    assert status == 1 and "score_scale" in out and "model.py:8" in out
+
+
+@pytest.mark.skipif(os.name != "posix", reason="Gradescope runs Linux")
+def test_the_gradescope_autograder(tmp_path):
+    for folder in ("source", "submission", "bin"):
+        (tmp_path / folder).mkdir()
+    shutil.copy(ASSIGNMENT, tmp_path / "source")
+    shutil.copy(WRONG, tmp_path / "submission")
+    (tmp_path / "source/tracer.whl").touch()
+    (tmp_path / "submission_metadata.json").write_text('{"users": [{"sid": "s001"}]}')
+
+    def run(script, path):
+        env = os.environ | {"AUTOGRADER": str(tmp_path), "PATH": f"{path}:{os.environ['PATH']}"}
+        return subprocess.check_output([EXAMPLES / "gradescope" / script], env=env, text=True)
+
+    # An install needs the network, so setup.sh meets a python3 that only repeats its arguments.
+    (tmp_path / "bin/python3").symlink_to(shutil.which("echo"))
+    assert run("setup.sh", tmp_path / "bin").endswith("source/tracer.whl\n")
+    run("run_autograder", Path(sys.executable).parent)
+    results = json.loads((tmp_path / "results/results.json").read_text())
+    assert results["score"] == sum(test["score"] for test in results["tests"]) == 2
+    assert "s001" in results["output"]
+    assert {"name", "score", "max_score", "output", "visibility"} <= results["tests"][0].keys()
