@@ -5,5 +5,5 @@ root="${AUTOGRADER:-/autograder}"
 
 # tracer needs Python 3.11 or later, and the base image may have an older one.
 python3 -m pip install uv
-python3 -m uv venv --python 3.12 "$root/venv"
+python3 -m uv venv --python ">=3.11" "$root/venv"
 python3 -m uv pip install --python "$root/venv" --torch-backend cpu "$root"/source/*.whl
