@@ -50,6 +50,13 @@ def test_an_untied_t5_has_an_output_matrix_of_its_own(model_type):
     assert untied.to_dict()["total"] - tied.to_dict()["total"] == 100 * 512
 
 
+def test_an_untied_t5_that_was_saved_again_as_tied_is_pointed_out():
+    data = {"model_type": "t5", "tie_word_embeddings": True}
+    assert "lm_head" in notes(data | {"scale_decoder_outputs": False})
+    assert "lm_head" in notes(data | {"model_type": "mt5"})
+    assert "lm_head" not in notes(data)
+
+
 @pytest.mark.parametrize("outer", ["gemma3", "llava"])
 def test_of_a_multimodal_file_the_text_model_is_counted(outer):
     text = {"model_type": "gemma3_text", "num_hidden_layers": 3}
@@ -79,6 +86,8 @@ def test_a_decoder_without_its_mask_is_an_encoder():
     [
         ({"quantization_config": {"bits": 4}}, "bytes here are for the dtype asked"),
         ({"architectures": None}, "so this is LlamaForCausalLM"),
+        ({"auto_map": {"AutoModel": "own.Model"}}, "this is transformers' llama"),
+        ({"sliding_window": 8}, "sliding_window is ignored"),
         ({"hidden_act": "relu6"}, "relu stands in for relu6"),
         ({"model_type": "gpt2", "architectures": None, "n_embd": 8}, "hidden_size counts"),
         ({"model_type": "bert", "architectures": None, "tie_word_embeddings": False}, "spare bias"),
@@ -89,7 +98,37 @@ def test_notes(change, note):
 
 
 def test_a_main_size_left_out_is_pointed_out():
-    assert "num_hidden_layers = 32" in notes({"model_type": "llama", "n_layers": 2})
+    assert "num_hidden_layers = 32" in notes({"model_type": "llama", "depth": 2})
+
+
+def test_a_main_size_under_a_key_that_its_family_ignores_is_refused():
+    """Phi-2's first file: at phi's defaults it would count as Phi-1.5."""
+    with pytest.raises(
+        InputError, match="n_embd is 2560, but phi reads that size from hidden_size"
+    ):
+        tracer.load_config({"model_type": "phi", "n_embd": 2560, "n_head": 32, "n_layer": 32})
+    assert tracer.load_config({"model_type": "phi", "n_embd": 2048}).d_model == 2048
+    assert tracer.load_config(LLAMA | {"n_embd": 2560}).d_model == 32
+    assert tracer.load_config({"model_type": "bart", "num_attention_heads": 4}).encoder.heads == 4
+
+
+@pytest.mark.parametrize("model_type", ["phi3", "mixtral", "qwen2"])
+def test_a_window_that_the_family_reads_needs_no_note(model_type):
+    assert "ignored" not in notes({"model_type": model_type, "sliding_window": 8})
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "text", "outer", "tie"),
+    [
+        ("llava", "llama", True, "output"),
+        ("llava", "llama", False, "none"),
+        ("llava", "gemma", False, "output"),
+        ("gemma3", "gemma3_text", False, "none"),
+    ],
+)
+def test_a_multimodal_file_can_tie_its_text_model(wrapper, text, outer, tie):
+    data = {"model_type": wrapper, "text_config": {"model_type": text}}
+    assert tracer.load_config(data | {"tie_word_embeddings": outer}).tie == tie
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,7 @@ def test_the_token_goes_to_the_hub_and_nowhere_else(serve, monkeypatch):
         ((404, ""), "no config.json"),
         ((503, ""), "status 503"),
         ((200, "<html>Sign in to the Wi-Fi"), "line 1"),
+        ((200, '{"architecture": "resnet18"}'), "no transformers model"),
     ],
 )
 def test_a_bad_answer_is_explained(serve, answer, message):

@@ -52,6 +52,15 @@ def _t5_output_scale(file: File) -> None:
         file.set("output", scale=file.settings["d_model"] ** -0.5)
 
 
+def _t5_doubtful_tie(file: File) -> None:
+    """A T5 that doesn't scale its output was trained untied, but is saved again as tied."""
+    if file.settings.get("tie") == "all" and "output.scale" not in file.settings:
+        file.notes.append(
+            "The output matrix is counted as tied, which transformers 5 writes in every T5 file. "
+            "If the checkpoint holds an lm_head, set tie_word_embeddings to false."
+        )
+
+
 def _own_encoder(file: File) -> None:
     for key, native in (("encoder_attention_heads", "heads"), ("encoder_ffn_dim", "d_ff")):
         if file.size(key) != file.settings[native]:
@@ -97,11 +106,11 @@ _T5 = Family(
      "num_hidden_layers": "num_layers"},
 )
 T5 = _T5.like(
-    "T5", _t5_output_scale,
+    "T5", _t5_output_scale, _t5_doubtful_tie,
     vocab_size=32_128, d_ff=2048, num_layers=6, num_heads=8, feed_forward_proj="relu",
 )
 MT5 = _T5.like(
-    "MT5 T5",
+    "MT5 T5", _t5_doubtful_tie,
     vocab_size=250_112, d_ff=1024, num_layers=8, num_heads=6, feed_forward_proj="gated-gelu",
 )
 

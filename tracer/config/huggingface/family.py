@@ -23,6 +23,10 @@ class Family(NamedTuple):
     rules: tuple[Callable[["File"], None], ...] = ()  # for keys that take more than a new name
     aliases: Mapping[str, str] = {}  # other spellings of its keys, which win over them
 
+    @property
+    def usual_class(self) -> str:
+        return self.classes.split()[0] + next(iter(self.heads))
+
     def like(
         self,
         classes: str,
@@ -51,6 +55,7 @@ class File:
         self.given = data | {key: data[a] for a, key in family.aliases.items() if a in data}
         self.settings = dict(family.fixed)
         self.head: Data = {}  # the entry of family.heads that `architectures` names
+        self.architecture = ""
         self.notes: list[str] = []
         self.unreproduced: list[str] = []  # what changes the values alone, and isn't modelled
 

@@ -35,7 +35,7 @@ def choose_head(file: File, architecture: str | None) -> None:
     family = file.family
     starts = family.classes.split()
     if architecture is None:
-        architecture = starts[0] + next(iter(family.heads))
+        architecture = family.usual_class
         file.notes.append(f"The file has no architectures, so this is {architecture}.")
     known = {start + end: head for start in starts for end, head in family.heads.items()}
     head = next((known[name] for name in known if name.lower() == architecture.lower()), None)
@@ -45,7 +45,7 @@ def choose_head(file: File, architecture: str | None) -> None:
             f"architectures names {quote(architecture)}, which tracer doesn't model; "
             f"for {file.model_type} it has {usual}"
         )
-    file.head = head
+    file.architecture, file.head = architecture, head
     file.settings |= head
     if head["head"] in ("sequence", "token") and "labels" not in head:
         _count_labels(file)

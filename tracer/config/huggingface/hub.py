@@ -16,7 +16,10 @@ def download_config(repository: str) -> Data:
         raise InputError(f"{quote(repository)} is no model's name; write hf:org/name")
     hub = os.environ.get("HF_ENDPOINT") or "https://huggingface.co"
     url = f"{hub.rstrip('/')}/{repository}/resolve/main/config.json"
-    return parse_data(_fetch(url), parse_json)
+    data = parse_data(_fetch(url), parse_json)
+    if "model_type" not in data:  # or it would be read as a native config
+        raise InputError("its config.json has no model_type, so it is no transformers model")
+    return data
 
 
 @lru_cache(maxsize=64)  # marking a class loads one model many times

@@ -79,12 +79,24 @@ def import_file(data: Data) -> File:
         file = _apply(model_type, data, architecture)
     else:
         file = _text_model(model_type, data, architecture)
+    _note_the_rest(file, data)
+    return file
+
+
+def _note_the_rest(file: File, data: Data) -> None:
+    """What the file describes beyond the model that is counted."""
     if data.get("quantization_config") or file.raw("quantization_config"):
         file.notes.append("The checkpoint is quantised; bytes here are for the dtype asked.")
         file.unreproduced.append("quantised weights")
     if file.raw("num_nextn_predict_layers"):
         file.notes.append("The layer that predicts a second token in training is not counted.")
-    return file
+    if data.get("auto_map"):
+        file.notes.append(
+            f"auto_map names the repository's own code; this is transformers' {file.model_type}, "
+            "which may differ from it."
+        )
+    if file.raw("sliding_window") and "sliding_window" not in file.family.defaults:
+        file.notes.append(f"sliding_window is ignored: {file.model_type}'s attention has none.")
 
 
 def _names(data: Data) -> tuple[str, str | None]:
@@ -110,11 +122,11 @@ def _text_model(model_type: str, data: Data, architecture: str | None) -> File:
     if not isinstance(text, dict):
         raise InputError("text_config must hold keys and their values")
     if model_type == "gemma3":  # its file may leave everything to the defaults
-        outer = {key: data[key] for key in data.keys() & {"tie_word_embeddings"}}
-        text = {"model_type": "gemma3_text"} | outer | text
-    elif str(text.get("model_type")) not in FAMILIES:
-        raise _unknown(model_type, data)
-    family = FAMILIES[_names(text)[0]] if str(text["model_type"]) in FAMILIES else None
+        text = {"model_type": "gemma3_text"} | text
+    # Other wrappers write false by default, and then leave the choice to the text model.
+    if "tie_word_embeddings" in data and (data["tie_word_embeddings"] or model_type == "gemma3"):
+        text = {"tie_word_embeddings": data["tie_word_embeddings"]} | text
+    family = FAMILIES.get(str(text.get("model_type")))
     writes = (architecture or "ForCausalLM").endswith(("ForConditionalGeneration", "ForCausalLM"))
     if not family or next(iter(family.heads.values()))["head"] != "lm":
         raise _unknown(model_type, data)
@@ -123,7 +135,7 @@ def _text_model(model_type: str, data: Data, architecture: str | None) -> File:
             f"architectures names {quote(architecture)}, which tracer doesn't model; "
             "of a multimodal model it counts only a text model that generates"
         )
-    file = _apply(text["model_type"], text, family.classes.split()[0] + next(iter(family.heads)))
+    file = _apply(text["model_type"], text, family.usual_class)
     file.notes.insert(0, "A multimodal file: only the text model and its head are counted.")
     file.unreproduced.append("a multimodal checkpoint")
     return file

@@ -60,7 +60,11 @@ _ACTIVATIONS = {
 }
 _STAND_INS = {"gelu_10": "gelu", "hardswish": "silu", "laplace": "sigmoid"}
 _STAND_INS |= dict.fromkeys(("relu6", "linear", "sqrtsoftplus"), "relu")
-_MAIN_SIZES = " ".join(_SIZES[size] for size in ("d_model", "heads", "layers")).split()
+_MAIN_SIZES = {  # each key, with every spelling of the same size
+    key: _SIZES[size].split()
+    for size in ("d_model", "heads", "layers")
+    for key in _SIZES[size].split()
+}
 
 
 def rename_keys(file: File) -> None:
@@ -100,8 +104,21 @@ def _note_surprises(file: File) -> None:
     """A main size that was left out, or given twice, is more often a slip than meant."""
     defaults, data = file.family.defaults, file.data
     if absent := [key for key in defaults if key in _MAIN_SIZES and key not in file.given]:
+        for key in absent:
+            _refuse_other_spelling(file, key)
         taken = ", ".join(f"{key} = {defaults[key]}" for key in absent)
         file.notes.append(f"Left out of the file, so {file.model_type}'s default: {taken}.")
     for alias, key in file.family.aliases.items():
         if alias in data and data.get(key, data[alias]) != data[alias]:
             file.notes.append(f"{alias} and {key} disagree; as in transformers, {alias} counts.")
+
+
+def _refuse_other_spelling(file: File, key: str) -> None:
+    """A file written for a repository's own code has the size, under a key its family ignores."""
+    default = file.family.defaults[key]
+    for other in _MAIN_SIZES[key]:
+        if other not in file.family.aliases and file.data.get(other) not in (None, default):
+            raise InputError(
+                f"{other} is {quote(file.data[other])}, but {file.model_type} reads that size "
+                f"from {key}, and without it would take {default}; rename the key"
+            )

@@ -65,7 +65,7 @@ OLMO2 = _GROUPED.like(
 PHI3 = _GROUPED.like(
     "Phi3", _every_layer,
     vocab_size=32_064, hidden_size=3072, intermediate_size=8192, rms_norm_eps=1e-5,
-    partial_rotary_factor=1.0, resid_pdrop=0.0,
+    partial_rotary_factor=1.0, resid_pdrop=0.0, sliding_window=None,
 )
 
 _MISTRAL = _GROUPED.like("", intermediate_size=14_336, num_key_value_heads=8)
@@ -73,6 +73,7 @@ MISTRAL = _MISTRAL.like("Mistral Ministral", windows(lambda file, layer: True), 
 MIXTRAL = _MISTRAL.like(
     "Mixtral", _every_layer, aliases={"num_experts": "num_local_experts"},
     rms_norm_eps=1e-5, rope_theta=1e6, num_local_experts=8, num_experts_per_tok=2,
+    sliding_window=None,
 )
 GPT_OSS = _GROUPED.like(
     "GptOss", windows(_alternate), lambda file: file.unreproduced.append("its clamped SwiGLU"),
