@@ -12,6 +12,8 @@ from tests.command import tracer as command
 from tests.values.conftest import LLAMA
 from tests.values.test_runs import T5
 
+SCORER = {"architectures": ["LlamaForSequenceClassification"], "num_labels": 1}
+
 
 def refusal(model, *options):
     outcome = command("trace", model, *options)
@@ -31,6 +33,8 @@ def refusal_to_run(folder):
         ({"model_type": "gemma2", "architectures": None}, "attn_logit_softcapping"),
         ({"model_type": "albert", "architectures": None}, "albert models"),
         ({"hidden_size": 2**20, "num_hidden_layers": 100}, "of memory"),
+        (SCORER | {"problem_type": "regression"}, "a head for regression"),
+        ({"model_type": "bert", "architectures": ["BertForMultipleChoice"]}, "multiple choice"),
         ({}, "no tokenizer.json"),
     ],
 )
@@ -44,6 +48,16 @@ def test_the_memory_needed_is_held_against_what_is_free(checkpoint, monkeypatch)
     free = SimpleNamespace(available=4 * model.num_parameters())
     monkeypatch.setattr("psutil.virtual_memory", lambda: free)
     assert f"{model.num_parameters():,} parameters" in refusal_to_run(folder)
+
+
+@pytest.mark.parametrize(("limit", "status"), [("max", 0), (2**31, 0), (2**30 + 100, 2)])
+def test_a_container_s_limit_counts(checkpoint, monkeypatch, limit, status):
+    folder, _ = checkpoint()
+    (folder / "memory.max").write_text(f"{limit}\n")
+    (folder / "memory.stat").write_text(f"anon {2**30}\nfile {2**30}\n")
+    monkeypatch.setattr("tracer.tracing.weights.memory.CGROUP", folder)
+    outcome = command("trace", folder, "--weights", "--prompt", "w4 w5")
+    assert (outcome.status, "of memory" in outcome.err) == (status, bool(status))
 
 
 @pytest.mark.parametrize(
@@ -110,6 +124,9 @@ def test_a_file_that_was_cut_short(checkpoint, name):
         ({"model.norm.weight": torch.ones(17)}, "is (17,) in the checkpoint"),
         ({"model.norm.weight": torch.ones(16, dtype=torch.int8)}, "quantised"),
         ({"model.norm.weight": torch.full((16,), torch.nan)}, "NaN"),
+        ({"model.layers.3.input_layernorm.weight": torch.ones(16)}, "has layers.3.input_layernorm"),
+        ({"model.layers.0.mlp.up_proj.bias": torch.ones(24)}, "up_proj.bias, which its config"),
+        ({"model.layers.0.self_attn.q_norm.weight": torch.ones(4)}, "q_norm.weight, which its"),
         ({"lm_head.weight": torch.zeros(30, 16)}, "they differ in the checkpoint"),
     ],
 )

@@ -4,10 +4,12 @@ import pytest
 import torch
 from rich.cells import cell_len
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import tracer
 from tests.command import tracer as command
 from tracer import limits
+from tracer.tracing.weights.words import Words
 
 PROMPT, IDS = "w4 w9 w5 w7", torch.tensor([[4, 9, 5, 7]])
 T5 = {"model_type": "t5", "architectures": ["T5ForConditionalGeneration"], "d_model": 16, "d_kv": 4}
@@ -93,6 +95,39 @@ def test_a_classifier_names_its_classes(checkpoint):
     assert {c.text: c.probability for c in prediction.likeliest} == pytest.approx(
         expected, abs=1e-5
     )
+
+
+@pytest.mark.parametrize(
+    "changes", [{"num_labels": 1}, {"num_labels": 3, "problem_type": "multi_label_classification"}]
+)
+def test_classes_that_stand_alone_get_a_sigmoid(checkpoint, changes):
+    bert = {"model_type": "bert", "architectures": ["BertForSequenceClassification"]}
+    folder, theirs = checkpoint(**bert, **changes)
+    result = tracer.trace(folder, weights=True, prompt=PROMPT)
+    found = [c.probability for c in result.values.predictions[0].likeliest]
+    expected = sorted(theirs(IDS).logits[0].sigmoid().tolist(), reverse=True)
+    assert found == pytest.approx(expected, abs=1e-5)
+    assert "sigmoid" in result.notes[-1]
+
+
+def test_an_answer_s_start_and_end_are_each_one_of_the_positions(checkpoint):
+    folder, theirs = checkpoint(model_type="bert", architectures=["BertForQuestionAnswering"])
+    rows = [{c.text: c.probability for c in p.likeliest} for p in infer(folder).predictions]
+    for edge in ("start", "end"):
+        expected = theirs(IDS)[f"{edge}_logits"][0].softmax(-1).tolist()
+        assert [row[edge] for row in rows] == pytest.approx(expected, abs=1e-5)
+
+
+def test_bytes_and_special_tokens_are_shown_for_what_they_are():
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    tokenizer = Tokenizer(models.BPE({letter: n for n, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<gap>"])
+    words = Words(tokenizer, vocab=257)
+    ids = words.encode("a 雪<gap>í", "--prompt")
+    assert " ".join(map(words.show, ids)) == r"a ▁ \xe9 \x9b \xaa <gap> \xc3 \xad"
+    assert words.continuation(ids[:2], ids[2:]) == "雪<gap>í"
 
 
 def test_an_old_bert_checkpoint_with_both_of_its_heads(checkpoint):

@@ -19,9 +19,7 @@ _KINDS = {
 
 def values_lines(trace: Trace, values: Values, width: int) -> Iterator[Line]:
     """The answer comes last, where a terminal leaves it on view."""
-    maps = {
-        attention_kind(attention): attention for attention in values.maps
-    }  # the last of each kind
+    maps = {attention_kind(each): each for each in values.maps}  # the last of each kind
     for kind, attention in maps.items():
         yield []
         heads = attention.heads

@@ -44,7 +44,9 @@ def trace_with_weights(
         values = run(trained, checkpoint, texts, layers)
     steps = texts.request.steps and len(values.predictions)
     trace = trace_model(loaded, replace(texts.request, steps=steps), cache)
-    return replace(_with_tokens(trace, values), notes=trace.notes + notes)
+    return replace(
+        _with_tokens(trace, values), notes=trace.notes + checkpoint.classes.notes + notes
+    )
 
 
 def _with_tokens(trace: Trace, values: Values) -> Trace:

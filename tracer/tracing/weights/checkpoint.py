@@ -6,15 +6,18 @@ from typing import NamedTuple
 
 from tracer.config.files import Data, read_data
 from tracer.config.huggingface import import_file
+from tracer.config.huggingface.family import File
 from tracer.config.load import is_hugging_face, locate
 from tracer.config.presets import preset_files
 from tracer.config.schema import Config
 from tracer.config.values import read_value
 from tracer.errors import InputError, blame
 from tracer.tracing.plan import END, START
+from tracer.tracing.weights.classes import Classes, read_classes
 from tracer.tracing.weights.files import Files, Folder, Repository
 from tracer.tracing.weights.layout import Layout
 from tracer.tracing.weights.layouts import LAYOUTS
+from tracer.tracing.weights.memory import check_memory
 from tracer.tracing.weights.words import TOKENIZER, Words, read_tokenizer
 
 _GENERATION = "generation_config.json"
@@ -26,7 +29,7 @@ class Checkpoint(NamedTuple):
     words: Words
     start: int  # what an encoder-decoder's decoder reads first
     ends: tuple[int, ...]
-    classes: dict[str, str]  # a classifier's names for them, by number
+    classes: Classes
 
 
 def open_checkpoint(name: str, config: Config, parameters: int) -> Checkpoint:
@@ -36,10 +39,11 @@ def open_checkpoint(name: str, config: Config, parameters: int) -> Checkpoint:
         )
     files = Repository(name[3:]) if name.startswith("hf:") else Folder(locate(name, Path()))
     data = files.config()
-    layout = _layout(data) if is_hugging_face(data) else None
+    file = import_file(data) if is_hugging_face(data) else None
+    layout, classes = (_layout(file), read_classes(file)) if file else (None, Classes({}))
     if config.image or config.audio:
         raise InputError("--weights runs a model on text, and this one reads none")
-    _check_memory(parameters)
+    check_memory(parameters)
     vocab = config.for_stack(config.stacks[0]).vocab
     words = Words(read_tokenizer(files.get(TOKENIZER)), vocab)
     settings = data | _generation_settings(files) if layout else _own_special_tokens(words)
@@ -48,13 +52,10 @@ def open_checkpoint(name: str, config: Config, parameters: int) -> Checkpoint:
     )
     if len(config.stacks) == 2 and not starts:
         raise InputError("decoder_start_token_id is missing; add the decoder's first token's id")
-    classes = data.get("id2label")
-    classes = classes if isinstance(classes, dict) else {}
     return Checkpoint(files, layout, words, starts[0] if starts else 0, ends, classes)
 
 
-def _layout(data: Data) -> Layout:
-    file = import_file(data)
+def _layout(file: File) -> Layout:
     what = ", or ".join(file.unreproduced) or f"{file.model_type} models"
     if file.unreproduced or file.model_type not in LAYOUTS:
         raise InputError(
@@ -62,18 +63,6 @@ def _layout(data: Data) -> Layout:
             "without --weights, the shapes and counts are exact"
         )
     return LAYOUTS[file.model_type]
-
-
-def _check_memory(parameters: int) -> None:
-    from psutil import virtual_memory
-
-    # The weights run in fp32. A quarter more leaves room for a copy in flight, and activations.
-    needed, free = parameters * 4 * 1.25, virtual_memory().available
-    if needed > free:
-        raise InputError(
-            f"running {parameters:,} parameters takes about {needed / 2**30:,.1f} GiB of memory, "
-            f"and {free / 2**30:,.1f} GiB is free; choose a smaller model, or leave --weights out"
-        )
 
 
 def _generation_settings(files: Files) -> Data:

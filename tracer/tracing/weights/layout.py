@@ -19,6 +19,7 @@ class Layout(NamedTuple):
     prefix: str  # what a class with a head puts before its names, as a regular expression
     modules: Mapping[str, Source]  # {} stands for a layer's index
     zeros: tuple[str, ...] = ()  # tensors that we have no place for, so they must be all zeros
+    unread: tuple[str, ...] = ()  # how the names end of weights that their own model never reads
 
 
 def layers(ours: str, theirs: str, **parts: Mapping[str, Source]) -> dict[str, Source]:

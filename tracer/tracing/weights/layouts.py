@@ -196,7 +196,10 @@ def _bart_stack(stack: str, *norms: str) -> Table:
 
 
 _TWO_STACK_HEAD: Table = {"head.w_pool": "classification_head.dense", "head.w_out": "lm_head"}
-_T5 = Layout("transformer", _t5_stack("encoder", 1) | _t5_stack("decoder", 2) | _TWO_STACK_HEAD)
+_T5 = Layout(
+    "transformer", _t5_stack("encoder", 1) | _t5_stack("decoder", 2) | _TWO_STACK_HEAD,
+    unread=("EncDecAttention.relative_attention_bias.weight",),
+)
 _BART = Layout(
     "model",
     _bart_stack("encoder", "self_attn", "final")

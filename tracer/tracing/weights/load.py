@@ -21,6 +21,7 @@ from tracer.tracing.weights.layouts import CLASSIFIER
 
 T = TypeVar("T")
 _OLD_ENDINGS = {".gamma": ".weight", ".beta": ".bias"}  # the first BERT checkpoints' norms
+_IN_A_LAYER = re.compile(r"(.+?)\.\d+\.")  # what comes before the index names the stack
 
 
 class Tensors:
@@ -28,13 +29,8 @@ class Tensors:
 
     def __init__(self, paths: Iterable[Path], prefix: str) -> None:
         self.places: dict[str, tuple[Any, str]] = {}
-        for path in paths:
-            try:
-                file: Any = safe_open(path, "pt")
-            except (SafetensorError, OSError) as error:
-                raise InputError(
-                    f"{path.name} is not a whole safetensors file ({error}); download it again"
-                ) from None
+        self.used: set[str] = set()
+        for file in map(_open, paths):
             for stored in file.keys():  # noqa: SIM118 (it is no mapping)
                 name = re.sub(r"\.(gamma|beta)$", lambda old: _OLD_ENDINGS[old[0]], stored)
                 self.places[re.sub(rf"^(?:{prefix})\.", "", name)] = (file, stored)
@@ -46,12 +42,35 @@ class Tensors:
             return torch.stack(found) if found else None
         return self._read(name) if name in self.places else None
 
+    def left_over(self) -> list[str]:
+        """Unread weights in a stack that was read. Other heads, and saved masks, don't count."""
+        stacks = {found[1] for name in self.used if (found := _IN_A_LAYER.match(name))}
+        modules = {name.removesuffix(".weight") for name in self.places if name.endswith(".weight")}
+        return [
+            name
+            for name in sorted(self.places.keys() - self.used)
+            if (found := _IN_A_LAYER.match(name))
+            and found[1] in stacks
+            and name.rpartition(".")[0] in modules
+        ]
+
     def _read(self, name: str) -> Tensor:
+        self.used.add(name)
         file, stored = self.places[name]
         tensor: Tensor = file.get_tensor(stored)
         if not tensor.is_floating_point() or tensor.element_size() < 2:
             raise InputError(f"{name} is quantised, as {tensor.dtype}; use the plain checkpoint")
         return tensor.float()
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, "pt")
+    except (SafetensorError, OSError) as error:
+        raise InputError(
+            f"{path.name} is not a whole safetensors file ({error}); download it again, "
+            "or in a git clone run git lfs pull"
+        ) from None
 
 
 def progress(items: Iterable[T], label: str, total: int) -> Iterable[T]:
@@ -78,8 +97,19 @@ def load_weights(config: Config, layout: Layout | None, paths: Iterable[Path]) -
         value = _value(weight, names, tensors, layout, config)
         is_weight = isinstance(weight, nn.Parameter)
         state |= dict.fromkeys(names, nn.Parameter(value) if is_weight else value)
+    _refuse_left_over(tensors, layout.unread if layout else ())
     model.load_state_dict(state, assign=True)
     return model.eval()
+
+
+def _refuse_left_over(tensors: Tensors, harmless: tuple[str, ...]) -> None:
+    """Without a layer or a bias that it was trained with, it would run as another model."""
+    for name in tensors.left_over():
+        if not name.endswith(harmless):
+            raise InputError(
+                f"the checkpoint has {name}, which its config has no place for; "
+                "is it this config's?"
+            )
 
 
 def _value(

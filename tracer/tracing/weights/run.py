@@ -10,6 +10,7 @@ from tracer.model.transformer import Transformer, shift_right
 from tracer.tracing.plan import START
 from tracer.tracing.values import Candidate, Prediction, Values
 from tracer.tracing.weights.checkpoint import Checkpoint
+from tracer.tracing.weights.classes import Scoring
 from tracer.tracing.weights.listener import Listener, finite
 from tracer.tracing.weights.load import progress
 from tracer.tracing.weights.texts import Texts
@@ -69,12 +70,18 @@ def _read(model: Transformer, checkpoint: Checkpoint, texts: Texts, listener: Li
         return Values(tokens, (), maps)
     if config.head == "sequence":
         logits, read = logits[None], (read[-1 if model.head.causal else 0],)
-    name = (lambda n: str(checkpoint.classes.get(str(n), f"class {n}"))) if config.labels else show
+    name = checkpoint.classes.name if config.labels else show
     labels: Sequence[int | None] = texts.labels or [None] * len(read)
-    rows = zip(read, logits.log_softmax(-1), labels, strict=True)
+    rows = zip(read, _log_probabilities(logits, checkpoint.classes.scoring), labels, strict=True)
     predictions = tuple(_prediction(*row, name) for row in rows)
     loss = float(model.head.loss(logits[None], torch.tensor([labels]))) if texts.labels else None
     return Values(tokens, predictions, maps, loss)
+
+
+def _log_probabilities(logits: Tensor, scoring: Scoring) -> Tensor:
+    if scoring == "sigmoid":
+        return torch.nn.functional.logsigmoid(logits)
+    return logits.log_softmax(0 if scoring == "span" else -1)
 
 
 def _prediction(

@@ -9,6 +9,9 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 TOKENIZER = "tokenizer.json"
+# A byte-level vocabulary stores a printable byte as itself, and the others in order from U+0100.
+_HIDDEN = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
+_BYTES = dict(enumerate(_HIDDEN, start=256))
 
 
 class Words:
@@ -34,15 +37,23 @@ class Words:
 
     def continuation(self, prompt: list[int], more: list[int]) -> str:
         """Decoded together, since a token's spacing can depend on the one before."""
-        whole: str = self.tokenizer.decode(prompt + more)
-        return whole.removeprefix(self.tokenizer.decode(prompt))
+        return self._decode(prompt + more).removeprefix(self._decode(prompt))
 
     def show(self, token: int) -> str:
         """A token on its own. Where a space is part of it, the space is written ▁."""
         stored: str = self.tokenizer.id_to_token(token) or f"<{token}>"
-        text: str = self.tokenizer.decode([token], skip_special_tokens=False)
-        whole = self.in_bytes and text and "\ufffd" not in text  # and not half a character
-        return text.replace(" ", "▁") if whole else stored
+        if not self.in_bytes:
+            return stored
+        text = self._decode([token]) or stored
+        if "\ufffd" in text:  # part of a character, which is stored as letters that it doesn't mean
+            raw = stored.translate(_BYTES).encode("latin-1", "replace")
+            text = raw.decode("utf-8", "backslashreplace")
+        return text.replace(" ", "▁")
+
+    def _decode(self, tokens: list[int]) -> str:
+        """With special tokens: without its <unk> or <extra_id_0>, a text reads as another."""
+        text: str = self.tokenizer.decode(tokens, skip_special_tokens=False)
+        return text
 
     def _unreadable(self, text: str, option: str) -> str:
         """A vocabulary of whole words has nothing to put in place of one that it lacks."""
@@ -56,7 +67,10 @@ def read_tokenizer(path: Path | None) -> "Tokenizer":
     from tokenizers import Tokenizer
 
     if path is None:
-        raise InputError(f"there is no {TOKENIZER}; save the tokenizer beside the weights")
+        raise InputError(
+            f"there is no {TOKENIZER}; transformers writes one if you save the model and its "
+            "AutoTokenizer to one folder with save_pretrained"
+        )
     try:
         return Tokenizer.from_file(str(path))
     except Exception as error:  # tokenizers raises nothing narrower

@@ -1,0 +1,40 @@
+"""How a classifier's logits become probabilities, and what its classes are called."""
+
+from typing import Literal, NamedTuple
+
+from tracer.config.huggingface.family import File
+from tracer.errors import InputError
+
+Scoring = Literal["softmax", "sigmoid", "span"]
+_NOTES: dict[Scoring, str] = {
+    "sigmoid": "Each class is scored alone: its probability is the sigmoid of its logit.",
+    "span": "The probabilities are of an answer's start and end; each sums to 1 over the text.",
+}
+
+
+class Classes(NamedTuple):
+    names: dict[str, str]  # by number
+    scoring: Scoring = "softmax"
+
+    def name(self, number: int) -> str:
+        return str(self.names.get(str(number), f"class {number}"))
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return (_NOTES[self.scoring],) if self.scoring in _NOTES else ()
+
+
+def read_classes(file: File) -> Classes:
+    """As transformers' pipelines score them: a softmax over one class would always give 100%."""
+    if not file.settings.get("labels"):
+        return Classes({})
+    architecture, problem = file.architecture.lower(), file.raw("problem_type")
+    if architecture.endswith("forquestionanswering"):
+        return Classes({"0": "start", "1": "end"}, "span")
+    if problem == "regression" or architecture.endswith("formultiplechoice"):
+        raise InputError(
+            "--weights shows probabilities, and a head for regression or multiple choice gives "
+            "one text none; leave --weights out"
+        )
+    alone = problem == "multi_label_classification" or file.settings["labels"] == 1
+    return Classes(file.table("id2label"), "sigmoid" if alone else "softmax")
