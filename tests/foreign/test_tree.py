@@ -1,5 +1,7 @@
 """Names, folds, masks and steps."""
 
+import json
+
 import pytest
 import torch
 from torch import nn
@@ -48,6 +50,28 @@ def test_only_equal_layers_are_folded():
     assert [node.name for node in trace.tree.expanded().children if node.indices] == [*"01234"]
     assert axes(trace.value("blocks.0.d.hidden"))[-1] == "40"  # there is no one d_ff
     assert trace.params.trainable == trace.params.total - 24
+
+
+def test_layers_fold_though_the_first_hands_no_gradient_back():
+    model = nn.Transformer(24, 4, 2, 3, 40, batch_first=True)
+    sizes = {"batch": 3, "src_len": 4, "tgt_len": 5}
+    layers = (node.indices for node in tracer.trace(model, **sizes).tree.walk() if node.indices)
+    assert list(layers) == [(0, 1), (0, 1, 2)]
+    step = flops(lambda: model(torch.ones(3, 4, 24), torch.ones(3, 5, 24)).sum().backward())
+    assert json.loads(tracer.cost(model, **sizes).render("json"))[0]["training_flops"] == step
+
+
+def test_an_input_names_the_row_that_made_it():
+    trace = tracer.trace(GPT(30, max_len=20), mode="infer")
+    expected = {
+        "sum": ["tokens", "positions"],
+        "blocks.1.residual1": ["", "blocks.1.b"],
+        "blocks.1.d.2": ["blocks.1.d.1"],  # an activation, which has no weights
+        "blocks.1.residual2": ["blocks.1.residual1", "blocks.1.d"],
+        "head": ["blocks.2"],
+        "next_token": ["head"],
+    }
+    assert {path: [v.source for v in trace.find(path).inputs] for path in expected} == expected
 
 
 def test_shared_unused_and_unregistered_weights():

@@ -59,6 +59,7 @@ class Tally:
         for component, keep in FLOP_COMPONENTS.items():
             if formula := count(keep):
                 yield self._flops(f"{component}_flops", formula)
+        count = (self.whole.unfolded or self.whole.tree).flop_formula
         training = count() + count(lambda m: m.gradients > 0) + count(lambda m: m.gradients > 1)
         yield self._flops("training_flops", training)
 

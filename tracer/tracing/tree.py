@@ -27,6 +27,12 @@ Kind = Literal[
     "value",  # any other tensor inside a part
     "module",  # a part of someone else's model that is none of the above
 ]
+KINDS: dict[Component | None, Kind] = {
+    "norms": "norm",
+    "embeddings": "embedding",
+    "output": "head",
+}
+"""The kind of a part that is no sublayer, by what its weights are for."""
 
 
 class Value(Struct, frozen=True, omit_defaults=True):
@@ -234,6 +240,9 @@ class Pass(Struct, frozen=True):
     step: int | None
     sizes: dict[str, int]  # every name in this pass's formulas; the lengths grow with the step
     tree: Node
+    # For the backward pass of someone's module, in which layers that fold may differ: a first
+    # layer hands no gradient back to an input that doesn't learn.
+    unfolded: Node | None = None
 
 
 def is_under(path: str, parent: str) -> bool:

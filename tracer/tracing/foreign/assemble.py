@@ -7,13 +7,8 @@ from msgspec.structs import replace
 
 from tracer.tracing.foreign.tape import Learned, Scope, Seen, Step, Tape, Width
 from tracer.tracing.terms import Formula
-from tracer.tracing.tree import Component, Kind, Matmul, Node, Value, Weight, is_under
+from tracer.tracing.tree import KINDS, Kind, Matmul, Node, Value, Weight, is_under
 
-_KINDS: dict[Component | None, Kind] = {
-    "norms": "norm",
-    "embeddings": "embedding",
-    "output": "head",
-}
 _CORE = ("q", "k", "v", "scores", "weights", "context")
 
 
@@ -21,29 +16,38 @@ def assemble(tape: Tape) -> tuple[Node, tuple[Weight, ...]]:
     """The tree, and the parameters that the pass didn't use."""
     assembler = _Assembler(tape)
     tree = assembler.module(tape.root, inside=False)
-    return tree, assembler.unused(tape.root)
+    return replace(tree, outputs=assembler.read(tape.root.outputs)), assembler.unused(tape.root)
 
 
 class _Assembler:
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
         self.owners: dict[Learned, tuple[Scope, str]] = {}
+        self.shown_at: dict[Step | None, str] = {}  # the path that gives each step's result
 
     def module(self, scope: Scope, inside: bool) -> Node:
         """`inside` a sublayer, the parts are details that the short view leaves out."""
         items = list(_unwrapped(scope))
         steps = [item for item in items if isinstance(item, Step)]
-        ends = tuple(map(_value, scope.inputs)), tuple(map(_value, scope.outputs))
+        ends = self.read(scope.inputs), tuple(map(_value, scope.outputs))
         node = Node(scope.path, "module", *ends, attends=scope.attends)
         if scope.parent and len(steps) == len(items) and _is_one_row(steps):
             weights = tuple(weight for step in steps for weight in self.weights(step, scope.path))
             node = replace(node, weights=weights, matmuls=sum(map(_matmuls, steps), ()))
+            self.shown_at |= dict.fromkeys(steps, scope.path)
         else:
             node = replace(node, children=self.children(scope, items, inside))
+        for maker in (seen.maker for seen in scope.outputs):
+            if maker and scope.parent and scope in maker.scope.lineage():
+                self.shown_at[maker] = scope.path
         if scope.parent and self.tape.crashed and scope in self.tape.crashed.lineage():
             note = "it crashed in here" if scope is self.tape.crashed else ""
             node = replace(node, weights=node.weights + self.unused(scope), note=note)
         return replace(node, kind=_kind(scope, node.children, inside))
+
+    def read(self, given: Sequence[Seen]) -> tuple[Value, ...]:
+        """Each with the row that it last went through."""
+        return tuple(replace(_value(s), source=self.shown_at.get(s.maker, "")) for s in given)
 
     def unused(self, scope: Scope) -> tuple[Weight, ...]:
         """The parameters of a module that nothing has read."""
@@ -65,11 +69,13 @@ class _Assembler:
                 nodes[-1] = replace(nodes[-1], weights=nodes[-1].weights + more)
             else:
                 nodes.append(self.row(item, names.path(_name(item)), inside))
+            if isinstance(item, Step):
+                self.shown_at[item] = nodes[-1].path
         return tuple(nodes)
 
     def row(self, step: Step, path: str, inside: bool) -> Node:
-        kind = "value" if inside or step.name in _CORE else _KINDS.get(step.component, "module")
-        inputs, outputs = tuple(map(_value, step.inputs)), (_value(step.output),)
+        kind = "value" if inside or step.name in _CORE else KINDS.get(step.component, "module")
+        inputs, outputs = self.read(step.inputs), (_value(step.output),)
         weights = tuple(self.weights(step, path))
         node = Node(path, kind, inputs, outputs, weights, _matmuls(step))
         return replace(node, kind="residual") if step.op == "residual" else node
@@ -78,7 +84,8 @@ class _Assembler:
         for learned in step.weights:
             is_new = learned not in self.owners
             scope, owner = self.owners.setdefault(learned, (step.scope, path))
-            if is_new or scope is not step.scope:  # one call may use a weight piece by piece
+            # One call may use a weight piece by piece, but a head is a use of its own.
+            if is_new or scope is not step.scope or step.component == "output":
                 yield replace(_used(learned, step), shares="" if is_new else owner)
 
 
@@ -147,7 +154,7 @@ def _kind(scope: Scope, children: Sequence[Node], inside: bool) -> Kind:
     components = {step.component for step in scope.steps()}
     if not children:
         only = components.pop() if len(components) == 1 else None
-        return "value" if inside and scope.outputs else _KINDS.get(only, "module")
+        return "value" if inside and scope.outputs else KINDS.get(only, "module")
     holds_layers = any(node.kind == "layer" for child in children for node in child.walk())
     return "layer" if {"attention", "feed_forward"} <= components and not holds_layers else "module"
 

@@ -65,7 +65,7 @@ def _operand(name: str, scope: Scope, dims: Dims, flow: Flow, ends_in_width: boo
     """Each hint holds only if the runs at other lengths bear it out."""
     heads = "heads" if name == "q" else "heads|kv_heads"
     hints = (*[heads] * (len(dims) - 1), "d_v" if name == "v" else "d_k") if ends_in_width else ()
-    inputs = tuple(step.output for step in flow.after[:1])
+    inputs = tuple(step.output._replace(maker=flow.maker) for step in flow.after[:1])
     return Step(name, scope, inputs, Seen(dims, None, hints), after=flow.after, name=name)
 
 
@@ -76,13 +76,13 @@ def _unfolded(dims: Dims, heads: int) -> Dims:
 def _laid_out(attention: Attention) -> Attention:
     """Put q, k, v and the weights around the two products, and name them all."""
     scores, context = attention.scores, attention.context
-    scores.output = Seen(scores.output.dims, None, ("heads",) * len(scores.output.dims))
+    scores.output = Seen(scores.output.dims, None, ("heads",) * len(scores.output.dims), scores)
     dims = context.output.dims
     if attention.v.output.hints and dims[-1] == attention.v.output.dims[-1]:
         context.output = context.output._replace(hints=(*["heads"] * (len(dims) - 1), "d_v"))
     weights = Step("weights", context.scope, (scores.output,), scores.output, name="weights")
     scores.name, scores.inputs = "scores", (attention.q.output, attention.k.output)
-    context.name, context.inputs = "context", (scores.output, attention.v.output)
+    context.name, context.inputs = "context", (weights.output, attention.v.output)
     for before, steps in ((scores, (attention.q, attention.k, attention.v)), (context, (weights,))):
         at = before.scope.items.index(before)
         before.scope.items[at:at] = steps

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from tracer.tracing.foreign.masks import HIDDEN
 from tracer.tracing.foreign.products import Product
-from tracer.tracing.foreign.tape import Dims, Learned, Step, Width
+from tracer.tracing.foreign.tape import Dims, Learned, Scope, Step, Width
 
 NORMS = {"layer_norm", "rms_norm", "group_norm", "batch_norm", "instance_norm"}
 _STATISTICS = {"mean", "var", "std", "var_mean", "std_mean", "norm", "linalg_vector_norm"}
+_ADDITIONS = {"add", "iadd"}
 _SCALINGS = {"mul", "div", "truediv", "true_divide"}
 _SCALES = {"softmax": "probabilities", "log_softmax": "log_probabilities"}
 _REORDERS = {"transpose", "permute", "swapaxes", "swapdims", "movedim", "t", "get"}
@@ -37,6 +38,7 @@ class Flow(NamedTuple):
     weights: tuple[Learned, ...] = ()  # those that it was made from, until it meets data
     behind: int = 0  # a bit for each product upstream
     after: tuple[Step, ...] = ()  # the nearest of them, since the last residual sum
+    maker: Step | None = None  # the last step of any kind that it went through
     is_statistic: bool = False
     is_square: bool = False  # so that its sum is a statistic too
     is_guess: bool = False  # a mask or buffer with no values went into it, since the last product
@@ -58,8 +60,10 @@ def handed_on(op: str, flows: Sequence[Flow], result: Tensor) -> Flow:
     if not (result.is_floating_point() or result.is_complex()):
         return Flow(sides=sides, is_guess=is_guess)
     learns = any(flow.learns for flow in flows) and op != "detach"
+    makers = (flow.maker for flow in data or flows if flow.maker)
+    maker = max(makers, key=lambda step: step.serial, default=None)
     if not data:
-        return Flow(None, sides, False, learns, weights_in(flows), is_guess=is_guess)
+        return Flow(None, sides, False, learns, weights_in(flows), maker=maker, is_guess=is_guess)
     scores = next((flow for flow in data if flow.pairing), data[0])
     is_spread = op in _STATISTICS or (op == "sum" and data[0].is_square)
     is_logged = op == "log" and data[0].scale == "probabilities"
@@ -69,6 +73,7 @@ def handed_on(op: str, flows: Sequence[Flow], result: Tensor) -> Flow:
         learns=learns,
         behind=reduce(or_, (flow.behind for flow in data)),
         after=tuple(dict.fromkeys(step for flow in data for step in flow.after)),
+        maker=maker,
         is_statistic=is_spread or all(flow.is_statistic for flow in data),
         is_square=op in ("pow", "square")
         or (op == "mul" and len(data) == 2 and data[0] is data[1]),
@@ -87,7 +92,7 @@ def normalises(op: str, flows: Sequence[Flow]) -> bool:
 
 def is_residual(op: str, given: Sequence[Tensor], flows: Sequence[Flow]) -> bool:
     """A tensor plus what was made from it, or from the stream before it in a parallel layer."""
-    if op not in ("add", "iadd") or len(given) != 2 or given[0].shape != given[1].shape:
+    if op not in _ADDITIONS or len(given) != 2 or given[0].shape != given[1].shape:
         return False
     is_plain = all(flow.is_data and not flow.pairing for flow in flows)
     return is_plain and (_branches_from(*flows) or _branches_from(*reversed(flows)))
@@ -96,6 +101,12 @@ def is_residual(op: str, given: Sequence[Tensor], flows: Sequence[Flow]) -> bool
 def _branches_from(stream: Flow, branch: Flow) -> bool:
     is_stream = not stream.after or not stream.behind & ~branch.behind
     return is_stream and bool(branch.after and branch.behind & ~stream.behind)
+
+
+def adds_tables(op: str, flows: Sequence[Flow], scope: Scope) -> bool:
+    """Rows of two tables that this module looked up, such as of tokens and of positions."""
+    makers = {flow.maker for flow in flows if flow.maker and scope in flow.maker.scope.lineage()}
+    return op in _ADDITIONS and sum(step.op in ("embedding", "tables") for step in makers) == 2
 
 
 def weights_in(flows: Sequence[Flow]) -> tuple[Learned, ...]:

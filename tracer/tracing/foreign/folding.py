@@ -5,7 +5,7 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from tracer.tracing.tree import Node
+from tracer.tracing.tree import Node, is_under
 
 
 def folded(node: Node) -> Node:
@@ -25,11 +25,24 @@ def _fold(layers: list[Node]) -> Iterator[Node]:
     if indices != sorted(set(indices)) or "." not in layers[0].path:  # folding would hide the order
         yield from layers
         return
-    equal: dict[Node, list[int]] = {}
-    for layer, index in zip(layers, indices, strict=True):
-        equal.setdefault(layer.moved(layer.path, "layer"), []).append(index)
-    for same in equal.values():
-        yield replace(layers[indices.index(same[0])], indices=tuple(same))
+    equal: dict[Node, list[Node]] = {}
+    for layer in layers:
+        equal.setdefault(_apart(layer, layer.path).moved(layer.path, "layer"), []).append(layer)
+    for first, *others in equal.values():
+        is_chain = any(layer.inputs != first.inputs for layer in others)  # heads read one input
+        own = tuple(int(layer.name) for layer in (first, *others))
+        yield replace(_apart(first, first.path) if is_chain else first, indices=own)
+
+
+def _apart(node: Node, layer: str) -> Node:
+    """Without what only depends on a layer's place: its inputs' makers, and the backward pass."""
+    inputs = (v if is_under(v.source, layer) else replace(v, source="") for v in node.inputs)
+    return replace(
+        node,
+        inputs=tuple(inputs),
+        matmuls=tuple(replace(matmul, gradients=2) for matmul in node.matmuls),
+        children=tuple(_apart(child, layer) for child in node.children),
+    )
 
 
 def encoder_and_decoder(node: Node) -> tuple[Node | None, Node | None]:

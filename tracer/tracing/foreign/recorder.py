@@ -13,6 +13,7 @@ from tracer.tracing.foreign.calling import floats
 from tracer.tracing.foreign.flow import (
     Flow,
     Pairing,
+    adds_tables,
     handed_on,
     hidden_by,
     is_residual,
@@ -23,7 +24,7 @@ from tracer.tracing.foreign.flow import (
 from tracer.tracing.foreign.hollow import Function, Listener, operands, tensors_in, writes
 from tracer.tracing.foreign.products import UNCOUNTED, Product, product
 from tracer.tracing.foreign.scopes import Scopes
-from tracer.tracing.foreign.tape import Learned, Seen, Step, Tape, Width
+from tracer.tracing.foreign.tape import Learned, Scope, Seen, Step, Tape, Width
 
 _FIRST_ONLY = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
 _SHAPE_ONLY = ("new_", "zeros_like", "ones_like", "empty_like", "full_like", "randn_like")
@@ -37,7 +38,7 @@ class Recorder(Listener):
     def __init__(self, model: nn.Module, tape: Tape) -> None:
         super().__init__()
         self.tape, self.scopes = tape, Scopes(model, tape.root, self.see)
-        self.scopes.finish = self._claim_own_weights
+        self.scopes.finish = self._finish
         self.flows: Any = WeakIdKeyDictionary()
         self.learned = {
             id(weight): Learned(path, tuple(weight.shape), weight.requires_grad)
@@ -74,7 +75,8 @@ class Recorder(Listener):
         return Flow(learns=tensor.requires_grad, is_guess=tensor.is_meta)
 
     def see(self, tensor: Tensor) -> Seen:
-        return Seen(tuple(tensor.shape), self.flow(tensor).width)
+        flow = self.flow(tensor)
+        return Seen(tuple(tensor.shape), flow.width, maker=flow.maker)
 
     def run(self, func: Function, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func is torch.rand and args in (([],), ((),)):  # the coin that drops a layer
@@ -127,20 +129,32 @@ class Recorder(Listener):
         flow = flow._replace(width=width)
         if op in _SOFTMAX and flow.pairing and flow.hidden is None:
             flow = flow._replace(hidden=hidden_by(given[0]))
-        data = [tensor for tensor, own in zip(given, flows, strict=True) if own.is_data]
         output = Seen(tuple(result.shape), flow.width)
         if is_lookup:
             indices = [tensor for tensor in given if not tensor.is_floating_point()]
             step = self._step("embedding", indices, output, weights)
             step.looks_up = flow.side if flow.sides else ""
-            return flow._replace(is_data=bool(flow.sides), weights=())
+            return flow._replace(is_data=bool(flow.sides), weights=(), maker=step)
+        return self._on_data(op, given, flows, flow, output) if flow.is_data else flow
+
+    def _on_data(
+        self, op: str, given: list[Tensor], flows: list[Flow], flow: Flow, output: Seen
+    ) -> Flow:
+        """A sum, a norm or a use of weights is a step. Other work on data leaves no mark."""
+        data = [tensor for tensor, own in zip(given, flows, strict=True) if own.is_data]
+        weights = weights_in(flows)
         if is_residual(op, given, flows):
-            self._step("residual", data, output).name = "residual"
-            return flow._replace(after=())
-        if (is_norm := normalises(op, flows)) or (flow.is_data and weights):
+            step = self._step("residual", data, output)
+            step.name, flow = "residual", flow._replace(after=())
+        elif (is_norm := normalises(op, flows)) or weights:
             step = self._step("norm" if is_norm else op, data, output, weights)
             step.after, step.comes_first = flow.after, not flow.behind & self._attended
-        return flow
+        elif adds_tables(op, flows, self.scopes.current):
+            step = self._step("tables", given, output)
+            step.name, step.component = "sum", "embeddings"
+        else:
+            return flow
+        return flow._replace(maker=step)
 
     def _product(self, op: str, found: Product, flows: list[Flow], result: Tensor) -> Flow:
         factors = tuple(map(self.flow, found.factors))
@@ -169,7 +183,8 @@ class Recorder(Listener):
         self._products += 1
         self._attended |= (step.name == "context") << self._products
         behind, after = flow.behind | 1 << self._products, (step,) * flow.is_data
-        return Flow(step.output.width, flow.sides, flow.is_data, flow.learns, (), behind, after)
+        width = step.output.width
+        return Flow(width, flow.sides, flow.is_data, flow.learns, (), behind, after, maker=step)
 
     def _fused(self, args: Sequence[Any], kwargs: dict[str, Any], result: Tensor) -> None:
         names = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
@@ -188,13 +203,27 @@ class Recorder(Listener):
         step.scope.items.append(step)
         return step
 
-    def _claim_own_weights(self, module: nn.Module, output: object) -> None:
+    def _finish(self, output: object) -> None:
+        tensors = list(floats(output))
+        self._claim_own_weights(tensors)
+        if tensors:
+            self._sign(tensors[0], self.scopes.current)
+
+    def _sign(self, result: Tensor, scope: Scope) -> None:
+        flow = self.flow(result)
+        if not flow.is_data:  # a table of positions takes only the shape of the stream
+            scope.inputs = tuple(seen for seen in scope.inputs if not seen.maker)
+        if not scope.items:  # an activation has no step of its own, but still made its result
+            step = Step("module" if flow.is_data else "embedding", scope, (), self.see(result))
+            self.flows[result] = flow._replace(maker=step)
+
+    def _claim_own_weights(self, returned: list[Tensor]) -> None:
         """A module that returns its weights, as a table of positions does, is their user."""
-        for tensor in floats(output):
+        for tensor in returned:
             flow = self.flow(tensor)
             if flow.weights and not any(weight.routed for weight in flow.weights):
-                self._step("embedding", (), self.see(tensor), flow.weights)
-                self.flows[tensor] = flow._replace(weights=())
+                step = self._step("embedding", (), self.see(tensor), flow.weights)
+                self.flows[tensor] = flow._replace(weights=(), maker=step)
 
     def _route(self, choice: Flow, count: int, top_k: int) -> None:
         """The experts are in the module that chooses among them, or in the one around it."""

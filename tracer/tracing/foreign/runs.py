@@ -59,7 +59,7 @@ def _listen(call: Call, inputs: Inputs, tape: Tape) -> None:
         with recorder.scopes.following(), recorder:
             result = call.run(inputs)
         tape.result = _result(recorder, [tensor for tensor in floats(result) if tensor.ndim])
-        tape.root.outputs = (tape.result.output,) if tape.result else ()
+        tape.root.outputs = tape.result.inputs if tape.result else ()
     except FAILURES as error:
         tape.error = _report(error, recorder)
         tape.crashed = recorder.scopes.crash[1] if recorder.scopes.crash[0] is error else None
@@ -70,7 +70,7 @@ def _result(recorder: Recorder, returned: list[Tensor]) -> Step | None:
     if not returned:
         return None
     flow, seen = recorder.flow(returned[0]), recorder.see(returned[0])
-    return Step("return", recorder.tape.root, (), seen, after=flow.after, name=flow.scale)
+    return Step("return", recorder.tape.root, (seen,), seen, after=flow.after, name=flow.scale)
 
 
 def _report(error: BaseException, recorder: Recorder) -> str:

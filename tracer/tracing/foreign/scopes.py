@@ -24,7 +24,7 @@ class Scopes:
         for part in model.modules():
             if isinstance(part, ParametrizationList):  # it makes a weight, and sees no data
                 self.silent.update(part.modules())
-        self.finish: Callable[[nn.Module, object], None] = lambda *_: None
+        self.finish: Callable[[object], None] = lambda _: None
         self.crash: tuple[BaseException | None, Scope | None] = None, None  # the latest
         self._see = see
         self._paths = {part: path for path, part in submodules(model).items()}
@@ -62,7 +62,7 @@ class Scopes:
             return
         if (error := sys.exception()) and error is not self.crash[0] and output is None:
             self.crash = error, self.current
-        self.finish(module, output)
+        self.finish(output)
         returned = [*floats(output)][:1] or [*tensors_in(output)][:1]
         self.open.pop()[1].outputs = tuple(map(self._see, returned))
 

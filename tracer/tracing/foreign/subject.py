@@ -30,6 +30,7 @@ class Run(NamedTuple):
     returns: str  # logits, probabilities or log_probabilities, if it scores every word
     uncounted: set[str]
     error: str
+    unfolded: Node | None = None
 
 
 class Subject:
@@ -66,12 +67,13 @@ class Subject:
         """A pass at these lengths, with its axes named and its layers folded."""
         run = self._run(lengths)
         sizes = self.sample.sizes | run.sizes
-        tree = folded(name_axes(run.tree, tuple(lengths.items()), sizes, self.witnesses))
+        unfolded = name_axes(run.tree, tuple(lengths.items()), sizes, self.witnesses)
+        tree = folded(unfolded)
         values = (v for n in tree.walk() for v in (*n.inputs, *n.outputs, *n.weights, *n.matmuls))
         axes = {axis for value in (*values, *run.unused) for axis in value.axes}
         confirmed = {"top_k"}.union(*(axis.names for axis in axes))
         sizes = {name: size for name, size in sizes.items() if name in confirmed}
-        return run._replace(tree=tree, sizes=lengths | sizes)
+        return run._replace(tree=tree, sizes=lengths | sizes, unfolded=unfolded)
 
     def _run(self, lengths: dict[str, int]) -> Run:
         tape = record(self.call, lengths, self.training)

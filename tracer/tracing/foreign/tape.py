@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import count
 from typing import NamedTuple
 
 from tracer.tracing.terms import Formula
@@ -36,6 +37,7 @@ class Seen(NamedTuple):
     dims: Dims
     width: Width | None = None
     hints: tuple[str, ...] = ()
+    maker: "Step | None" = None  # the last step that it went through
 
 
 @dataclass(eq=False)
@@ -66,6 +68,10 @@ class Step:
     looks_up: str = ""  # the side whose tokens it embeds
     name: str = ""  # of its row, if it has a part to play
     component: Component | None = None
+    serial: int = field(default_factory=count().__next__)  # later steps have larger ones
+
+    def __post_init__(self) -> None:
+        self.output = self.output._replace(maker=self)
 
     @property
     def is_routed(self) -> bool:

@@ -61,7 +61,7 @@ def trace_built(
             plan = planner(subject.outline(request), request)
             runs = dict(_runs(subject, plan, request))
     last = runs[max(runs)]
-    whole = Pass("forward", None, last.sizes, _whole(last))
+    whole = Pass("forward", None, last.sizes, _whole(last), last.unfolded)
     passes = tuple(_passes(runs, subject.call.two_stacks)) if plan.steps or last.error else (whole,)
     notes = tuple(_notes(subject, request, last, passes))
     method = METHOD + " Large weights were never allocated." * is_hollow(built.module)

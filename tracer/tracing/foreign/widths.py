@@ -13,7 +13,7 @@ _ORDER = ("vocab", "src_vocab", "tgt_vocab", "d_model", "heads", "kv_heads", "d_
 def name_sizes(tape: Tape) -> dict[str, int]:
     """Label a tape that has its roles. A name needs everything in its part to have one size."""
     steps = list(tape.root.steps())
-    widths = [*_stream(steps), *_hidden(steps)]
+    widths = [*_stream(steps, tape.attentions), *_hidden(steps)]
     found: dict[str, set[int]] = defaultdict(set, {name: set() for name in _ORDER})
     heads = (size for attention in tape.attentions for size in _heads(attention, tape.lengths))
     for name, size in (*_vocabularies(steps), *((name, w.size) for name, w in widths), *heads):
@@ -42,13 +42,17 @@ def _vocabularies(steps: list[Step]) -> Iterator[tuple[str, int]]:
         yield step.name, rows[step]
 
 
-def _stream(steps: list[Step]) -> Iterator[tuple[str, Width]]:
+def _stream(steps: list[Step], attentions: list[Attention]) -> Iterator[tuple[str, Width]]:
     """d_model is the width that sublayers are added to; with no sums, that they read and make."""
     sums = [step.output for step in steps if step.op == "residual"]
     plain = [step for step in steps if not step.op.startswith("conv")]
+    if sums:  # in a layer, the stream goes on past a sum that was forgotten
+        layers = {scope for each in attentions for scope in each.scores.scope.lineage()[:-1]}
+        plain = [step for step in plain if not layers.isdisjoint(step.scope.lineage())]
     ends = [step.inputs[0] for step in plain if step.name in ("q_proj", "qkv_proj", "up")]
     ends += [step.output for step in plain if step.name in ("output", "down")]
-    return (("d_model", seen.width) for seen in sums or ends if seen.width)
+    ends = [seen for seen in ends if not sums or seen.dims[-1:] == sums[0].dims[-1:]]
+    return (("d_model", seen.width) for seen in (*sums, *ends) if seen.width)
 
 
 def _hidden(steps: list[Step]) -> Iterator[tuple[str, Width]]:
