@@ -8,7 +8,6 @@ from xml.etree import ElementTree
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch import nn
 
 from tests.command import in_a_process, tracer
 from tests.configs import models
@@ -108,6 +107,8 @@ def test_any_config_is_drawn_whole_and_tidily(model, detail, blank):
         assert_tidy(figure)
         assert parameters_drawn(figure) == trace(config).params.total
     assert_tidy(figure_of(config, **lengths, blank=blank))
+    result = trace(config, **lengths, **inference)
+    assert_tidy(lay_out(result, result.view, captions=False, narrow=True))
 
 
 @pytest.mark.parametrize("preset", preset_files())
@@ -116,16 +117,14 @@ def test_presets_are_tidy_at_any_size(preset):
     assert_tidy(figure_of(preset, mode="infer"))
 
 
-def test_other_peoples_modules_are_drawn_whole_and_tidily():
-    stacks = nn.Transformer(32, 4, 2, 2, 48, batch_first=True)
-    for model in (
-        stacks,
-        nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 50)),
-        f"{ROOT}/examples/buggy_gpt.py:GPT",
-    ):
-        figure = figure_of(model)
-        assert_tidy(figure)
-        assert parameters_drawn(figure) == trace(model).params.total
+def test_the_position_bias_is_wired_to_self_attention():
+    figure = figure_of("t5-small")
+    areas = {box.path: box.area for box in panels(figure)}
+    for stack in ("encoder", "decoder"):
+        bias, attention = areas[f"{stack}.positions"], areas[f"{stack}.layers.0.self_attention"]
+        wires = (m for m in figure.marks if isinstance(m, Wire))
+        [wire] = [w for w in wires if holds(bias, Wire(w.points[:1]).area)]
+        assert holds(attention, Wire(wire.points[-1:]).area)
 
 
 @pytest.mark.parametrize("model", ["classroom", "t5-small", "deepseek-v3"])

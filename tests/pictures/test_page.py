@@ -197,6 +197,23 @@ def test_it_follows_the_theme_and_fits_a_phone(browser):
     assert colours == ["rgb(255, 255, 255)", "rgb(21, 24, 29)"]
 
 
+@pytest.mark.parametrize("model", ["classroom", "t5-small"])
+def test_two_stacks_fit_a_phone(browser, model):
+    browser.emulate(360, "light")
+    browser.open(model, "--mode=infer")
+    assert browser.each("#diagram", "e.scrollWidth - e.clientWidth") == [0]
+
+
+def test_an_axis_that_is_a_sum_is_bracketed(browser, tmp_path):
+    file = tmp_path / "longer.py"
+    file.write_text(
+        "from torch import nn\n"
+        "def model(): return nn.Sequential(nn.ConstantPad1d((0, 1), 1), nn.Embedding(9, 8))\n"
+    )
+    browser.open(f"{file}:model")
+    assert "batch×(seq_len + 1)×8" in browser.each("#tree .axes", "e.textContent")
+
+
 def test_users_text_stays_text(browser, tmp_path):
     config = tmp_path / "<b>&{{7*7}}.toml"
     config.write_text(tracer("presets", "classroom").out)

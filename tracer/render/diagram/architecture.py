@@ -93,7 +93,7 @@ class _Reader(NamedTuple):
                 yield from self.embedding(node)
             elif node.name == "positions":
                 notes = ("added to the scores of", "each self-attention")
-                yield Beside(self.box(node, "Position bias", "embedding", *notes))
+                yield Beside(self.box(node, "Position bias", "embedding", *notes), biases=True)
             else:
                 yield self.box(node)
 

@@ -55,7 +55,7 @@ class Wire(NamedTuple):
     """Level and upright lines. A "blank" is a worksheet's line to write on."""
 
     points: tuple[Point, ...]
-    style: Literal["arrow", "line", "loop", "blank"] = "arrow"
+    style: Literal["arrow", "line", "dashed", "blank"] = "arrow"
 
     @property
     def area(self) -> Area:

@@ -1,6 +1,6 @@
 """What a figure is made of, before anything has a place."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -28,6 +28,7 @@ class Box(NamedTuple):
     notes: tuple[str, ...] = ()
     inside: tuple[tuple[str, Shape], ...] = ()  # tensors worth a line of their own
     reads: str = ""  # for attention, where K and V come from: "self" or "cross"
+    follows: bool = True  # it reads the box below; if not, its arrow only gives the order
 
 
 class Residual(NamedTuple):
@@ -43,6 +44,7 @@ class Beside(NamedTuple):
 
     box: Box
     join: Box | None = None
+    biases: bool = False  # it goes into the self-attention above
 
 
 class Frame(NamedTuple):
@@ -70,6 +72,18 @@ class Column(NamedTuple):
     loops: bool = False  # its output is fed back
 
 
+def stream(stages: Sequence[Stage]) -> Iterator[Box]:
+    """The boxes that stand on the stream, and so share one width."""
+    for stage in stages:
+        match stage:
+            case Box():
+                yield stage
+            case Residual(stem, branches, join):
+                yield from (*stem, *(box for branch in branches for box in branch), join)
+            case Frame():
+                yield from stream(stage.stages)
+
+
 def first_shape(values: tuple[Value, ...], sizes: Mapping[str, int]) -> Shape | None:
     return Shape(values[0], sizes) if values else None
 
@@ -78,7 +92,7 @@ def inside(part: Node, sizes: Mapping[str, int], detail: bool) -> tuple[tuple[st
     """The tensors that the terminal's short view keeps; with `detail`, all, and the weights."""
     rows: list[tuple[str, Value]] = []
     for node in part.walk() if detail else part.children:
-        name = node.path.removeprefix(part.path).lstrip(".")
+        name = _name_in(part, node)
         for weight in node.weights if detail else ():
             owner = name.rpartition(".")[0] if weight.name[:2] in ("W_", "b_") else name
             rows.append((f"{owner}.{weight.name}".lstrip("."), weight))
@@ -88,17 +102,24 @@ def inside(part: Node, sizes: Mapping[str, int], detail: bool) -> tuple[tuple[st
     return tuple((name, Shape(value, sizes)) for name, value in rows)
 
 
+def _name_in(part: Node, node: Node) -> str:
+    """The rows of a sublayer that has no module are under their layer's path, not the part's."""
+    if node is part:
+        return ""
+    return node.path.removeprefix(f"{part.path}.") if f"{part.path}." in node.path else node.name
+
+
 def frame(layer: Node, stages: tuple[Stage, ...]) -> Frame:
-    notes = [_which(layer.indices, "head" if layer.kind == "attention" else "layer")]
+    notes = [_which(layer.indices)]
     lenders = [weight.shares for node in layer.walk() for weight in node.weights]
     if lenders and all(lenders):
         notes.append("shared weights")
     return Frame(layer.path, layer.repeat, layer.params, tuple(notes), stages)
 
 
-def _which(indices: tuple[int, ...], noun: str) -> str:
+def _which(indices: tuple[int, ...]) -> str:
     """layer 3, layers 0–5, or layers 0, 2, …, 10."""
     runs = [[n for _, n in run] for _, run in groupby(enumerate(indices), lambda p: p[1] - p[0])]
     spans = [f"{run[0]}–{run[-1]}" if run[1:] else str(run[0]) for run in runs]
     shown = spans if len(spans) <= 3 else [*spans[:2], "…", spans[-1]]
-    return f"{noun}{'s' * (len(indices) > 1)} {', '.join(shown)}"
+    return f"layer{'s' * (len(indices) > 1)} {', '.join(shown)}"

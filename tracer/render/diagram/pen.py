@@ -1,6 +1,6 @@
 """Draw one column from the bottom up, around x = 0."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 
 from tracer.render.diagram.marks import (
     FIGURES,
@@ -21,7 +21,7 @@ from tracer.render.diagram.marks import (
     left_edge,
     text_width,
 )
-from tracer.render.diagram.parts import Beside, Box, Column, Frame, Residual, Shape, Stage
+from tracer.render.diagram.parts import Beside, Box, Column, Frame, Residual, Shape, Stage, stream
 from tracer.render.screen import line
 
 NARROWEST, PAD, HEAD, ROW = 230, 11, 28, 15  # a box: its width, margin, first and further lines
@@ -33,9 +33,10 @@ class Pen:
 
     def __init__(self, column: Column, side: int, blank: Collection[str]) -> None:
         self.side, self.blank = side, blank
-        self.width = max([NARROWEST, *map(self._needs, _stream(column.stages))])
+        self.width = max([NARROWEST, *map(self._needs, stream(column.stages))])
         self.marks: list[Mark] = []
         self.ports: list[Point] = []  # where a cross-attention's K and V are to be delivered
+        self.bias: Point | None = None  # where a wire to the next self-attention begins
         self.x = self.y = self.tail = 0.0  # the wire that is being drawn began at `tail`
         self._foot(column)
         self._leave(column.input)
@@ -58,20 +59,25 @@ class Pen:
                     self._box(stage)
                 case Residual():
                     self._residual(stage)
+                case Beside(biases=True):
+                    self._bias(stage.box)
                 case Beside():
                     self._beside(stage)
                 case Frame():
                     self._frame(stage)
 
     def _box(self, box: Box) -> Area:
-        if box.reads:
+        if box.reads and (box.follows or box.reads == "cross"):
             self._prongs(box.reads == "cross")
         else:
             self.y -= 7
-            self.marks.append(Wire(((self.x, self.tail), (self.x, self.y))))
+            ends = (self.x, self.tail), (self.x, self.y)
+            self.marks.append(Wire(ends, "arrow" if box.follows else "dashed"))
         width = 2 * PLUS if box.title == "+" else self.width
         panel = self._panel(box, self.x - width / 2, self.y, width)
         self.marks.append(panel)
+        if box.reads == "self" and self.bias:
+            self._into_scores(self.bias, panel.area)
         self.y = panel.area.top
         self._leave(box.output)
         return panel.area
@@ -132,9 +138,7 @@ class Pen:
             self.marks.append(Wire(((x, tail), (x, meet), (0, meet), (0, self.tail)), "line"))
 
     def _beside(self, beside: Beside) -> None:
-        box = beside.box
-        if box.output:
-            box = box._replace(inside=(*box.inside, ("", box.output)))
+        box = _with_output(beside.box)
         width, height = self._inner_width(box), self._height(box)
         floor = min((mark.area.top for mark in self.marks if isinstance(mark, Panel)), default=0)
         level = min(self.y - 7 - PLUS, floor - 9 - height / 2)
@@ -146,6 +150,21 @@ class Pen:
             self._box(beside.join)
             self.marks.append(Wire(((near, level), (PLUS * self.side, level))))
         self.y = min(self.y, panel.area.top - 6)
+
+    def _bias(self, box: Box) -> None:
+        """It stands away from the residual arrows, so that its wire crosses none."""
+        box, lane = _with_output(box), self.width / 2 + LANE
+        width = self._inner_width(box)
+        near = max(lane - width / 2, PLUS)
+        left = -near - width if self.side > 0 else near
+        self.marks.append(panel := self._panel(box, left, self.y - 10, width))
+        self.bias, self.y = (-self.side * lane, panel.area.top), panel.area.top - 6
+
+    def _into_scores(self, start: Point, attention: Area) -> None:
+        self.bias = None
+        if not self.x:  # in a parallel layer, another branch may be in the way
+            edge, level = -self.side * self.width / 2, attention.bottom - HEAD / 2
+            self.marks.append(Wire((start, (start[0], level), (edge, level))))
 
     def _frame(self, frame: Frame) -> None:
         self.y -= 6
@@ -228,18 +247,11 @@ class Pen:
         return Text(x, y, shape.spans, FIGURES, anchor, shape, room)
 
 
+def _with_output(box: Box) -> Box:
+    """Off the stream there is no arrow to write its shape on."""
+    return box._replace(inside=(*box.inside, ("", box.output))) if box.output else box
+
+
 def _blank(x: float, y: float, anchor: Anchor, width: float) -> Wire:
     left = left_edge(x, width, anchor)
     return Wire(((left, y + 6), (left + width, y + 6)), "blank")
-
-
-def _stream(stages: Sequence[Stage]) -> Iterator[Box]:
-    """The boxes that stand on the stream, and so share one width."""
-    for stage in stages:
-        match stage:
-            case Box():
-                yield stage
-            case Residual(stem, branches, join):
-                yield from (*stem, *(box for branch in branches for box in branch), join)
-            case Frame():
-                yield from _stream(stage.stages)

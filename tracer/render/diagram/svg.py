@@ -15,7 +15,7 @@ Register = Callable[[Shape], int]
 
 _FONTS = "Helvetica, Arial, 'Liberation Sans', sans-serif"
 _WIRE = INKS["wire"].on_light
-_DASHES = {"loop": ' stroke-dasharray="5 4"', "blank": ' stroke-dasharray="1 2.5"'}
+_DASHES = {"dashed": ' stroke-dasharray="5 4"', "blank": ' stroke-dasharray="1 2.5"'}
 _BEND, _TIP = 7, 7
 
 
@@ -91,7 +91,7 @@ def _panel(panel: Panel, register: Register | None) -> str:
 
 def _wire(wire: Wire) -> str:
     *points, tip = wire.points
-    pointed = wire.style in ("arrow", "loop")
+    pointed = wire.style in ("arrow", "dashed")
     end = _towards(tip, points[-1], _TIP - 1) if pointed else tip
     steps = [f"M{_point(points[0])}"]
     for (before, corner), (_, after) in pairwise(pairwise([*points, end])):

@@ -63,7 +63,8 @@ def scene(trace: Trace, pool: Pool) -> Json:
         "step": run.step,
         "sizes": _sizes(trace, pool),
         "key": list(shown_sizes(trace)),
-        "diagram": pool.add(to_svg(lay_out(trace, View(), captions=False), pool.shape)),
+        "diagram": _diagram(trace, pool, narrow=False),
+        "narrowDiagram": _diagram(trace, pool, narrow=True),
         "passes": [_pass(trace, shown, pool) for shown in trace.shown],
         "flops": {name: pool.formula(formula) for name, formula in flops.items() if formula},
         "masks": list(_masks(run.tree, pool)),
@@ -72,6 +73,10 @@ def scene(trace: Trace, pool: Pool) -> Json:
         "cacheBytes": pool.formula(held * BYTES[trace.request.dtype]),
         "words": _words(trace),
     }
+
+
+def _diagram(trace: Trace, pool: Pool, narrow: bool) -> int:
+    return pool.add(to_svg(lay_out(trace, View(), captions=False, narrow=narrow), pool.shape))
 
 
 def _sizes(trace: Trace, pool: Pool) -> dict[str, list[int]]:

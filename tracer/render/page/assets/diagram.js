@@ -1,13 +1,15 @@
 // The diagram comes drawn. Only its shapes are written anew.
 
 const diagram = byId("diagram");
+const phone = matchMedia("(max-width: 700px)");
 let drawn = null;
 
 function drawDiagram() {
-  if (drawn !== scene.diagram) {
-    diagram.innerHTML = pool[(drawn = scene.diagram)];
+  const wanted = phone.matches ? scene.narrowDiagram : scene.diagram;
+  if (drawn !== wanted) {
+    diagram.innerHTML = pool[(drawn = wanted)];
     const svg = diagram.firstElementChild;
-    svg.style.minWidth = `${0.72 * svg.width.baseVal.value}px`; // any smaller can't be read
+    svg.style.minWidth = `${0.55 * svg.width.baseVal.value}px`; // any smaller can't be read
   }
   const labels = [...diagram.querySelectorAll("[data-shape]")];
   for (const label of labels) {
@@ -39,7 +41,7 @@ function highlight(path) {
   for (const box of boxes) {
     box.ariaPressed = smallest ? box.dataset.path === smallest : isUnder(box.dataset.path, path);
   }
-  // On a narrow screen the diagram scrolls sideways.
+  // A diagram that is still too wide scrolls sideways.
   const centre = (element) =>
     element.getBoundingClientRect().x + element.getBoundingClientRect().width / 2;
   const marked = diagram.querySelector("[aria-pressed=true]");
@@ -53,5 +55,6 @@ function choose(event) {
   reveal(box.dataset.path);
 }
 
+phone.addEventListener("change", () => draw());
 diagram.addEventListener("click", choose);
 diagram.addEventListener("keydown", choose);

@@ -58,7 +58,8 @@ const spans = (runs) => runs.map(([text, className]) => make("span", className, 
 const shapeOf = (shape) => make("span", "shape", spans(shapeRuns(shape)));
 
 function axesOf(shape) {
-  const runs = pool[shape].length ? shapeRuns(shape, (axis) => pool[axis].text) : [];
+  const write = (axis) => (pool[axis].terms.length > 1 ? `(${pool[axis].text})` : pool[axis].text);
+  const runs = pool[shape].length ? shapeRuns(shape, write) : [];
   return make("span", "axes", spans(runs));
 }
 

@@ -33,9 +33,11 @@ function partsOf(indices, move = (path) => path) {
 const childrenOf = (part) => partsOf(part.children, part.move);
 const isFolded = (part) => !state.expand && pool[part.layers].length > 1;
 
+const leadsToLayers = (node) =>
+  ["stack", "layer"].includes(node.kind) || node.children.some((at) => leadsToLayers(pool[at]));
+
 function isOpen(part, level) {
-  const usually =
-    state.detail || ["stack", "layer"].includes(part.kind) || (data.fixed && level < 2);
+  const usually = state.detail || leadsToLayers(part) || (data.fixed && level < 2);
   return part.children.length > 0 && (toggled.get(part.path) ?? usually);
 }
 

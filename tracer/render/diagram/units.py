@@ -1,0 +1,100 @@
+"""Cut someone else's module into the parts that get a box each, and sort them into stacks."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from msgspec.structs import replace
+
+from tracer.tracing.tree import Attends, Kind, Node, is_under
+
+_ATTENTION_ROWS = ("q", "k", "v", "q_heads", "k_heads", "v_heads", "weights")
+_RESULTS = ("logits", "probabilities", "log_probabilities")
+
+
+def units(holder: Node) -> Iterator[Node]:
+    """A module is opened if it holds a layer or a residual sum. A listed layer stays whole."""
+    for node in _gathered(holder):
+        if node.name in _RESULTS and node.kind == "head" and not node.inputs:
+            continue  # only a name for what the box below it makes
+        yield from units(node) if opens(node) and not node.indices else (node,)
+    if holder.weights:  # only after a crash
+        yield Node(holder.path, "module", weights=holder.weights, note="weights never reached")
+
+
+def opens(node: Node) -> bool:
+    return bool(node.children) and any(n.kind in ("layer", "residual") for n in node.walk())
+
+
+def _gathered(holder: Node) -> Iterator[Node]:
+    """A sublayer that is written out in its layer is one box, unless its rows form a chain."""
+    for rows in _runs(holder.children):
+        if all(reads(after, before) for before, after in pairwise(rows)):
+            yield from rows
+        else:
+            yield _sublayer(rows, holder)
+
+
+def _runs(nodes: Sequence[Node]) -> list[list[Node]]:
+    runs: list[list[Node]] = []
+    for node in nodes:
+        role = _sublayer_of(node)
+        if role and runs and _sublayer_of(runs[-1][-1]) == role:
+            runs[-1].append(node)
+        else:
+            runs.append([node])
+    return runs
+
+
+def _sublayer_of(row: Node) -> Kind | None:
+    """The kind of sublayer that a single row is a piece of."""
+    if row.children:
+        return None
+    name, found = row.name.partition("#")[0], {part.component for part in row.weights}
+    found |= {matmul.component for matmul in row.matmuls}
+    if "attention" in found or (not found and name in _ATTENTION_ROWS):
+        return "attention"
+    return "feed_forward" if "feed_forward" in found or (not found and name == "hidden") else None
+
+
+def _sublayer(rows: list[Node], holder: Node) -> Node:
+    """It has no path of its own, so it borrows that of its scores or of its last row."""
+    scores = next((row for row in rows if row.name.partition("#")[0] == "scores"), None)
+    given = next((row.inputs for row in rows if row.inputs), ())
+    node = Node(rows[-1].path, "feed_forward", given, rows[-1].outputs)
+    if scores:
+        attends = holder.attends if scores.name == "scores" else None  # that is the first one's
+        if {"src_len", "tgt_len"} <= _axes(scores):
+            attends = Attends("decoder", "encoder")
+        node = replace(node, path=scores.path, attends=attends)
+    return replace(node, kind=_sublayer_of(rows[0]), children=tuple(rows))
+
+
+def is_gathered(unit: Node) -> bool:
+    return any(child.path == unit.path for child in unit.children)
+
+
+def makes(unit: Node, source: str) -> bool:
+    """Whether `source` names this unit, a row of it, or a module that it is a part of."""
+    path = unit.path.rpartition(".")[0] if unit.indices else unit.path
+    paths = [row.path for row in unit.children] if is_gathered(unit) else [path]
+    return bool(source) and any(is_under(source, own) or is_under(own, source) for own in paths)
+
+
+def reads(unit: Node, before: Node) -> bool:
+    return any(makes(before, value.source) for value in unit.inputs)
+
+
+def in_encoder(found: Sequence[Node]) -> list[bool]:
+    """By the length that each works on, since a model may embed both inputs before either stack."""
+    axes = [_axes(unit) for unit in found]
+    if any("src_len" in own for own in axes):
+        return ["src_len" in own and "tgt_len" not in own for own in axes]
+    # An image or a sound has no length of ours.
+    attends = ([node.attends for node in unit.walk() if node.attends] for unit in found)
+    cross = next((at for at, own in enumerate(attends) if any(a.cross for a in own)), 0)
+    return [at < cross and "tgt_len" not in own for at, own in enumerate(axes)]
+
+
+def _axes(unit: Node) -> set[str]:
+    values = (value for node in unit.walk() for value in node.outputs)
+    return {name for value in values for axis in value.axes for name in axis.names}
