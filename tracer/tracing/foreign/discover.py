@@ -13,6 +13,7 @@ from tracer.errors import InputError
 from tracer.tracing.foreign.calling import Call, Inputs, Unreadable
 from tracer.tracing.foreign.construct import Built, parameters
 from tracer.tracing.foreign.failure import FAILURES, Crash, contained, is_out_of_memory
+from tracer.tracing.foreign.hollow import Listener
 from tracer.tracing.foreign.intent import Seen, meant_to_be_causal
 from tracer.tracing.foreign.masks import HiddenScores, Mask
 from tracer.tracing.foreign.preserve import is_waiting, preserved, submodules
@@ -50,7 +51,7 @@ def find_call(built: Built) -> Call:
 
 def _run(call: Call, inputs: Inputs, watch: HiddenScores | None = None) -> Tensor:
     torch.default_generator.manual_seed(0)  # dropout may be stuck on
-    with watch or HiddenScores():  # any mode also keeps torch's own layers off their fast path
+    with watch or Listener():  # any mode also keeps torch's own layers off their fast path
         return call(inputs)
 
 
@@ -213,8 +214,9 @@ def _across_rows(call: Call) -> tuple[bool, bool]:
     rows = call.sample().source
     changed = torch.cat([call.sample(seed=1).source[:-1], rows[-1:]])
     before, after, equal = (_run(call, Inputs(x)) for x in (rows, changed, rows[[0] * len(rows)]))
-    is_random = not torch.equal(equal, call(Inputs(rows[[0] * len(rows)])))
-    return not _same(before[-1], after[-1]), not is_random and not _same(equal[0], equal[-1])
+    differ = not _same(equal[0], equal[-1])
+    not_by_chance = differ and torch.equal(equal, call(Inputs(rows[[0] * len(rows)])))
+    return not _same(before[-1], after[-1]), not_by_chance
 
 
 def _with_mask_form(call: Call, index: int, may_be_causal: bool) -> Call:

@@ -37,7 +37,7 @@ class Listener(TorchFunctionMode):
         return self.run(func, getattr(func, "__name__", ""), args, dict(kwargs or {}))
 
     def run(self, func: Function, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        raise NotImplementedError
+        return func(*args, **kwargs)
 
 
 def tensors_in(value: object) -> Iterator[Tensor]:

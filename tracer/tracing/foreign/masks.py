@@ -115,7 +115,7 @@ class HiddenScores(TorchFunctionMode):
         return result
 
     def _count(self, hidden: Tensor) -> None:
-        self.counts.append(int(hidden.sum()))
+        self.counts.append(int(hidden.count_nonzero()))
         is_square = hidden.ndim > 1 and hidden.shape[-1] == hidden.shape[-2]
         self.in_self_attention |= is_square and self.counts[-1] > 0
 
