@@ -1,8 +1,11 @@
 """Whatever comes in, what goes out is a result or a refusal, and never a traceback."""
 
+import io
 import json
+import unicodedata
 from contextlib import suppress
 from typing import get_args
+from unittest.mock import patch
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -91,20 +94,32 @@ OPTIONS = {
     "trace": f"{SIZES} --step --source --target --prompt --depth --only --mode",
     "params": "--set --format",
     "cost": f"{SIZES} --fit",
+    "presets": "--set --format",
+    "quiz": "--seed --questions --topic --set --assignment --student",
+    "check": "--arg --against --format",
 }
 SWITCHES = {
-    "trace": ["--mode=infer", "--kv-cache", "--detail"],
-    "params": ["--explain"],
-    "cost": ["--explain"],
+    "trace": "--mode=infer --kv-cache --detail --format=svg --format=html --format=latex --weights",
+    "params": "--explain --format=markdown",
+    "cost": "--explain --format=csv",
+    "presets": "--format=json",
+    "quiz": "--format=toml --format=latex --seed=1",
+    "check": "--reveal",
 }
 
 
-@settings(max_examples=300)
+@settings(max_examples=400)
 @given(st.sampled_from(sorted(OPTIONS)), st.one_of(PRESETS, PRESETS, TEXT), st.data())
 def test_any_options(command, model, data):
-    arguments = [command, model, *data.draw(st.lists(st.sampled_from(SWITCHES[command])))]
+    arguments = [
+        command,
+        model,
+        *data.draw(st.lists(st.sampled_from(SWITCHES[command].split()), max_size=3)),
+    ]
     for option in data.draw(st.lists(st.sampled_from(OPTIONS[command].split()), max_size=3)):
         arguments += [option, data.draw(TEXT)]
-    outcome = tracer(*arguments, columns=data.draw(st.sampled_from([1, 40, 80])))
+    with patch("sys.stdin", io.StringIO(data.draw(TEXT))):  # for the quiz
+        outcome = tracer(*arguments, columns=data.draw(st.sampled_from([1, 40, 80])))
     assert outcome.status in (0, 2)
-    assert (outcome.out + outcome.err).replace("\n", "").isprintable()
+    unprintable = {c for c in set(outcome.out + outcome.err) if not c.isprintable()}
+    assert all(c == "\n" or unicodedata.category(c) == "Zs" for c in unprintable)  # wide spaces
