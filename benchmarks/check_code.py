@@ -1,33 +1,26 @@
-"""How many planted bugs `tracer check` finds, and how long one check and a class of 100 take.
-
-    python benchmarks/check_code.py
-
-Times are of whole processes, as multiples of `import torch`. Run it on an idle machine.
-"""
+"""How many planted bugs `tracer check` finds, and how long one check and a class of 100 take."""
 
 import runpy
-import subprocess
-import sys
-import time
 from itertools import cycle, islice
 from pathlib import Path
-from statistics import median
 from tempfile import TemporaryDirectory, mkdtemp
+
+from harness import command, compare
 
 from tracer.coursework.sandbox import check_submissions
 
 ROOT = Path(__file__).parents[1]
-ONE = "import sys; from tracer.coursework.probes import check_code; check_code(sys.argv[1])"
-CLASS = "import sys; from tracer.coursework.sandbox import check_submissions as c; c(sys.argv[1:])"
 
 
-def seconds(code: str, *arguments: str, repeats: int = 5) -> float:
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        subprocess.run([sys.executable, "-c", code, *arguments], check=True)
-        times.append(time.perf_counter() - start)
-    return median(times)
+def write_class(folder: Path, targets: list[str]) -> list[Path]:
+    """An assignment, and 100 submissions in all the styles."""
+    (folder / "assignment.toml").write_text('[code]\nname = "Submission"\n')
+    (folder / "class").mkdir()
+    for number, target in enumerate(islice(cycle(targets), 100)):
+        file, _, name = target.rpartition(":")
+        code = f"{Path(file).read_text('utf-8')}\nSubmission = {name}\n"
+        (folder / "class" / f"s{number:03}.py").write_text(code, "utf-8")
+    return [folder / "assignment.toml", folder / "class"]
 
 
 def main(folder: str) -> None:
@@ -42,13 +35,10 @@ def main(folder: str) -> None:
     print(f"bugs reported under their kind   {sum(caught)} of {len(caught)}")
     print(f"false alarms                     {sum(alarms)} of {len(alarms)}")
 
-    floor = seconds("import torch")
     # The first model is the slowest to check: an encoder-decoder with every step written out.
-    one = seconds(ONE, targets[0])
-    hundred = seconds(CLASS, *islice(cycle(targets), 100), repeats=3)
-    print(f"import torch                     {floor:.2f} s")
-    print(f"one check                        {one:.2f} s   {one / floor:.1f}×")
-    print(f"a class of 100                   {hundred:.2f} s   {hundred / floor:.1f}×")
+    grade = command("grade", *write_class(Path(folder), targets))
+    runs = {"check, one model": command("check", targets[0]), "grade, 100 models": grade}
+    compare(runs, rounds=3, statuses=(0, 1))
 
 
 if __name__ == "__main__":

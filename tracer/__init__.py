@@ -5,7 +5,9 @@ from time import time
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tracer.api import check, cost, params, trace
+    from tracer.api.checks import check
+    from tracer.api.counts import cost, params
+    from tracer.api.traces import trace
     from tracer.config.load import load_config
     from tracer.config.schema import Config
     from tracer.errors import InputError, ShapeError
@@ -32,7 +34,11 @@ _HOMES = {
     "InputError": "errors",
     "ShapeError": "errors",
     "Transformer": "model.transformer",
+    "check": "api.checks",
+    "cost": "api.counts",
     "load_config": "config.load",
+    "params": "api.counts",
+    "trace": "api.traces",
     "save": "tracing.weights.saving",
 }
 
@@ -41,4 +47,4 @@ def __getattr__(name: str) -> object:
     """Import on first use, so that `import tracer` doesn't pay for torch."""
     if name not in __all__:
         raise AttributeError(f"module 'tracer' has no attribute {name!r}")
-    return getattr(import_module(f"tracer.{_HOMES.get(name, 'api')}"), name)
+    return getattr(import_module(f"tracer.{_HOMES[name]}"), name)

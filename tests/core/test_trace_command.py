@@ -186,7 +186,7 @@ def test_ctrl_c_ends_quietly(monkeypatch):
     def interrupt(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("tracer.api.trace", interrupt)
+    monkeypatch.setattr("tracer.api.traces.trace", interrupt)
     outcome = tracer("trace", "tiny")
     assert (outcome.status, outcome.err.strip()) == (130, "")
 

@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 from tracer.api.display import Displays
 from tracer.coursework.report import Report
 from tracer.errors import InputError
-from tracer.render.formats import Rendered
+from tracer.render.rendered import Rendered
 from tracer.render.report import REPORT_FORMATS, render_report
 from tracer.tracing.foreign import is_code
 

@@ -14,7 +14,8 @@ from tracer.api.models import resolve
 from tracer.api.traces import run_trace
 from tracer.config.load import Loaded, load_model
 from tracer.errors import InputError
-from tracer.render.formats import TABLE_FORMATS, Rendered, render_cost, render_params
+from tracer.render.formats import TABLE_FORMATS, render_cost, render_params
+from tracer.render.rendered import Rendered
 from tracer.tracing.plan import DType, Outline, Request
 
 

@@ -9,7 +9,8 @@ from tracer.accounting.parameters import Params, count_parameters
 from tracer.api.display import Displays
 from tracer.api.models import resolve
 from tracer.config.load import Loaded
-from tracer.render.formats import TRACE_FORMATS, Rendered, render_trace
+from tracer.render.formats import TRACE_FORMATS, render_trace
+from tracer.render.rendered import Rendered
 from tracer.render.rows import View
 from tracer.tracing.build import trace_model
 from tracer.tracing.plan import Request, make_plan

@@ -27,11 +27,13 @@ def check(
     no_cache: shared.NoCache = False,
 ) -> int:
     """Mark written answers, or find the bugs in your own model."""
-    from tracer import api
+    from tracer.api import checks
     from tracer.render.report import REPORT_FORMATS, render_report
 
     format = shared.choose_format(format, output, REPORT_FORMATS)
     arguments = shared.read_args(args)
-    report = api.check(target, reveal=reveal, args=arguments, against=against, cache=not no_cache)
+    report = checks.check(
+        target, reveal=reveal, args=arguments, against=against, cache=not no_cache
+    )
     emit(render_report(report, format), output)
     return 0 if report.passed else 1

@@ -12,7 +12,7 @@ from tracer.errors import InputError
 
 if TYPE_CHECKING:
     from tracer.api.display import Displays
-    from tracer.render.formats import Rendered
+    from tracer.render.rendered import Rendered
 
 Result = TypeVar("Result", bound="Displays")
 Models = Annotated[
@@ -35,13 +35,13 @@ def params(
     no_cache: shared.NoCache = False,
 ) -> int:
     """Count parameters, for one model or several side by side."""
-    from tracer import api
+    from tracer.api import counts
     from tracer.render.formats import render_params
 
     given = {"set": shared.read_overrides(overrides), "args": shared.read_args(args)}
     return _side_by_side(
         models,
-        lambda model: api.params(model, **given, explain=explain, cache=not no_cache),
+        lambda model: counts.params(model, **given, explain=explain, cache=not no_cache),
         render_params,
         explain,
         format,
@@ -68,18 +68,19 @@ def cost(
     no_cache: shared.NoCache = False,
 ) -> int:
     """Work out FLOPs, memory and the KV cache, to train and to serve."""
-    from tracer import api
-    from tracer.api.counts import share_out
+    from tracer.api import counts
     from tracer.render.formats import render_cost
 
     settings = shared.read_overrides(overrides)
     sizes = {"src_len": src_len, "tgt_len": tgt_len, "seq_len": seq_len, "steps": steps}
-    own = share_out(sizes, models, settings)
+    own = counts.share_out(sizes, models, settings)
     common: dict[str, Any] = {"batch": batch, "dtype": dtype.lower(), "fit": fit, "set": settings}
     common["args"] = shared.read_args(args)
     return _side_by_side(
         models,
-        lambda model: api.cost(model, **own[model], **common, explain=explain, cache=not no_cache),
+        lambda model: counts.cost(
+            model, **own[model], **common, explain=explain, cache=not no_cache
+        ),
         render_cost,
         explain,
         format,
@@ -96,7 +97,8 @@ def _side_by_side(
     output: Path | None,
 ) -> int:
     """A model that can't be used is reported, and doesn't stop the others."""
-    from tracer.render.formats import TABLE_FORMATS, to_json
+    from tracer.render.formats import TABLE_FORMATS
+    from tracer.render.rendered import to_json
 
     format = shared.choose_format(format, output, TABLE_FORMATS)
     if explain and format == "csv":

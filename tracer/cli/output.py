@@ -10,7 +10,7 @@ from tracer.errors import InputError
 from tracer.output import write_whole
 
 if TYPE_CHECKING:
-    from tracer.render.formats import Rendered
+    from tracer.render.rendered import Rendered
 
 FILE_WIDTH = 100  # for text that isn't going to a terminal, unless COLUMNS says otherwise
 

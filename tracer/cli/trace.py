@@ -55,11 +55,11 @@ def trace(
     no_cache: shared.NoCache = False,
 ) -> int:
     """Show each sublayer's shapes and parameters as data flows through."""
-    from tracer import api
+    from tracer.api import traces
     from tracer.render.formats import TRACE_FORMATS, render_trace
 
     format = shared.choose_format(format, output, TRACE_FORMATS)
-    result = api.trace(
+    result = traces.trace(
         model,
         mode=mode.lower(),
         source=source,

@@ -1,33 +1,23 @@
-"""Each result in each of its formats: a Screen for "text", and otherwise a file's content."""
+"""Traces, counts and costs, in each of their formats."""
 
-import json
 from collections.abc import Sequence
 from functools import partial
-
-import msgspec
 
 from tracer.accounting.cost import Cost
 from tracer.accounting.parameters import Params
 from tracer.errors import InputError
 from tracer.render import cost_text, params_text
 from tracer.render.latex import latex
+from tracer.render.rendered import Rendered, to_json
 from tracer.render.rows import View
-from tracer.render.screen import Screen
 from tracer.render.tables import Table, csv, markdown
 from tracer.render.trace_data import trace_json, trace_tables
 from tracer.render.trace_text import trace_lines
 from tracer.tracing.trace import Trace
 
-Rendered = Screen | str
 TRACE_FORMATS = ("text", "json", "markdown", "latex", "svg", "html")
 TABLE_FORMATS = ("text", "json", "markdown", "latex", "csv")
 WRITERS = {"markdown": markdown, "latex": latex, "csv": csv}
-
-
-def to_json(data: object) -> str:
-    """msgspec indents much faster than json does, but can't write text that isn't Unicode."""
-    compact = json.dumps(data, ensure_ascii=False, default=msgspec.to_builtins)
-    return msgspec.json.format(compact.encode(errors="replace"), indent=2).decode() + "\n"
 
 
 def render_trace(trace: Trace, view: View, format: str) -> Rendered:

@@ -8,8 +8,8 @@ from tracer.coursework.grading import Grade, Gradebook
 from tracer.coursework.report import UNMARKED, Result
 from tracer.errors import InputError
 from tracer.render import tables
-from tracer.render.formats import Rendered, to_json
 from tracer.render.numbers import counted
+from tracer.render.rendered import Rendered, to_json
 from tracer.render.report import plain_points, report_json, report_lines, summary
 from tracer.render.screen import Line, safe, wrap
 from tracer.render.tables import Table

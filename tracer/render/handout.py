@@ -14,8 +14,8 @@ from tracer.coursework.marking import solution
 from tracer.coursework.quiz import Exercise, Item
 from tracer.coursework.setting import Setting
 from tracer.coursework.sheet import RUN, TEXTS, VERSION, flatten, split_name
-from tracer.render.formats import to_json
 from tracer.render.latex import latex_text
+from tracer.render.rendered import to_json
 from tracer.render.report import plain_points
 from tracer.render.screen import safe
 from tracer.render.tables import markdown_text

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from tracer.coursework.report import UNANSWERED, Report, Result
-from tracer.render.formats import Rendered, to_json
+from tracer.render.rendered import Rendered, to_json
 from tracer.render.screen import Line, Span, flow, line, safe, width_of, wrap
 
 REPORT_FORMATS = ("text", "json")

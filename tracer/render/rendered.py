@@ -1,0 +1,15 @@
+"""What every renderer gives: a Screen for a terminal, or else a file's content."""
+
+import json
+
+import msgspec
+
+from tracer.render.screen import Screen
+
+Rendered = Screen | str
+
+
+def to_json(data: object) -> str:
+    """msgspec indents much faster than json does, but can't write text that isn't Unicode."""
+    compact = json.dumps(data, ensure_ascii=False, default=msgspec.to_builtins)
+    return msgspec.json.format(compact.encode(errors="replace"), indent=2).decode() + "\n"
