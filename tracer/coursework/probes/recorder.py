@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from tracer.coursework.probes import rewrites
 from tracer.coursework.probes.graph import FUSED, MULTIHEAD, ModuleCall, Op, upstream
 from tracer.tracing.foreign.calling import Call
 from tracer.tracing.foreign.failure import user_line
+from tracer.tracing.foreign.intercept import Interceptor
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 _SHAPE_ONLY = (
@@ -35,26 +35,20 @@ _PRIMITIVES = ("Linear", "Embedding", "Conv1D")
 _FIRST_ONLY = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
 
 
-class Steady(TorchFunctionMode):
+class Steady(Interceptor):
     """Exact arithmetic and no dropout, so that any difference between two runs means something."""
 
     def __init__(self, faithful: bool = False) -> None:
         super().__init__()
         self.faithful = faithful  # keep dropout, and let NaNs happen
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
+    def run(self, func: Callable[..., Any], args: Sequence[Any], options: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "")
         func = _IN_FLOAT64.get(name.strip("_"), func)
         if rewrites.is_long_einsum(name, args):
             with self:
                 return rewrites.einsum_in_pairs(*args)
-        args, options = list(args), dict(kwargs or {})
+        args = list(args)
         if name == FUSED:
             options = dict(zip(_FUSED_ARGUMENTS, args, strict=False)) | options
             args = [options.pop(key) for key in _FUSED_ARGUMENTS[:3]]

@@ -1,14 +1,15 @@
 """The ways in which models take a mask, and how to see which one a model expects."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
+
+from tracer.tracing.foreign.intercept import Interceptor
 
 Side = Literal["source", "target"]
 Encoding = Literal["keep", "hide", "keep_float", "hide_float", "additive", "lengths"]
@@ -85,7 +86,7 @@ class Mask:
         return replace(self, encoding="hide" if self.encoding == "keep" else "hide_float")
 
 
-class HiddenScores(TorchFunctionMode):
+class HiddenScores(Interceptor):
     """Counts the masked scores that each operation gives. More padding must give more of them."""
 
     def __init__(self) -> None:
@@ -94,18 +95,11 @@ class HiddenScores(TorchFunctionMode):
         self.in_self_attention = False  # whether any was in a square matrix
         self.triangle = False  # whether it made a mask that parts earlier from later
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
-        result = seen = func(*args, **kwargs)
+    def run(self, func: Callable[..., Any], args: Sequence[Any], options: dict[str, Any]) -> Any:
+        result = seen = func(*args, **options)
         if func is F.scaled_dot_product_attention:
-            seen = args[3] if len(args) > 3 else kwargs.get("attn_mask")
-            self.in_self_attention |= bool(kwargs.get("is_causal"))
+            seen = args[3] if len(args) > 3 else options.get("attn_mask")
+            self.in_self_attention |= bool(options.get("is_causal"))
             if seen is not None and seen.dtype == torch.bool:
                 self._count(~seen)
         if isinstance(result, Tensor) and result.dtype == torch.bool:
