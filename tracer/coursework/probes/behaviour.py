@@ -110,7 +110,19 @@ def batch_mixing(subject: Subject) -> str:
             f"an example's output differs by {moved:.2g} when it runs alone",
             culprit(subject.base, subject.record(alone), lambda _, v: v[row] if len(v) > 1 else v),
         )
+    if subject.takes_padding_mask or subject.pad is not None:
+        _pad_other_examples(subject)
     return "each example's output depends on that example alone"
+
+
+def _pad_other_examples(subject: Subject) -> None:
+    """A mask tiled over the heads in the wrong order lands on another example."""
+    one, other = (subject.padded(slice(-count, None)) for count in (1, 3))
+    if subject.resizes(other) and (moved := gap(subject.logits(one)[0], subject.logits(other)[0])):
+        raise Bug(
+            f"padding the other examples further moved one example's output by {moved:.2g}",
+            culprit(subject.record(one), subject.record(other), lambda _, value: value[:1]),
+        )
 
 
 def source_ignored(subject: Subject) -> str:

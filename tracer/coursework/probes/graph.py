@@ -88,6 +88,8 @@ class Op:
     @cached_property
     def normalises(self) -> bool:
         """One of torch's norms, or the step of a hand-written one that divides by the spread."""
+        if self.name == "tanh":  # DyT, tanh(alpha * x) with a learned alpha, stands in for a norm
+            return any(op.name in SCALINGS and op.learned for op in self.inputs)
         by_hand = {op.is_statistic for op in self.inputs} == {True, False}
         return self.name in _NORMS or (
             by_hand and self.name in SCALINGS and self.origin is not self

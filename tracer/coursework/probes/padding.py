@@ -2,9 +2,6 @@
 
 from dataclasses import replace
 
-import torch
-from torch import Tensor
-
 from tracer.coursework.probes.behaviour import culprit, refuse_unknown_mask
 from tracer.coursework.probes.run import gap, side_of
 from tracer.coursework.probes.subject import Subject
@@ -14,7 +11,7 @@ from tracer.tracing.foreign.calling import Inputs
 
 def padding_leak(subject: Subject) -> str:
     call = subject.call
-    has_mask = any(mask.side == "source" and mask.pads for mask in call.masks)
+    has_mask = subject.takes_padding_mask
     pad = subject.pad
     if not has_mask:
         refuse_unknown_mask(subject, "source")
@@ -30,34 +27,27 @@ def padding_leak(subject: Subject) -> str:
     elif pad is None:
         _change_masked(subject, slice(kept, None), watched=slice(kept))
     else:
-        _add_padding(subject, pad, kept)
+        _add_padding(subject, kept)
     return "padding changes no real position's output"
 
 
-def _padded(subject: Subject, hidden: slice) -> Tensor:
-    """The first row stays whole, so that a mask meant for another row shows."""
-    real = torch.ones(subject.inputs.source.shape[:2], dtype=torch.bool)
-    real[1:, hidden] = False
-    return real
-
-
 def _change_masked(subject: Subject, hidden: slice, watched: slice) -> None:
-    real, changed = _padded(subject, hidden), subject.changed("source", slice(1, None), hidden)
+    real = subject.padded(hidden).real
+    changed = subject.changed("source", slice(1, None), hidden)
     one, other = (replace(inputs, real=real) for inputs in (subject.inputs, changed))
     _compare_padded(subject, one, other, watched, "changing what lies under the padding mask")
 
 
-def _add_padding(subject: Subject, pad: int, kept: int) -> None:
-    real = _padded(subject, slice(kept, None))
-    unmasked = subject.edited("source", lambda tokens: tokens.masked_fill(~real, pad))
+def _add_padding(subject: Subject, kept: int) -> None:
+    masked = subject.padded(slice(kept, None))
     short = subject.edited("source", lambda tokens: tokens[:, :kept])
     if not subject.resizes(short):
         raise CannotCheck("runs of different lengths can't be compared in this model")
-    seen, masked = "padding the source with 3 more tokens", replace(unmasked, real=real)
+    seen = "padding the source with 3 more tokens"
     _compare_padded(subject, masked, short, slice(kept), seen)
     # Some models make a mask of their own from the padding id, but only when given none.
     if subject.base.recorder.compared and not subject.record(masked).recorder.compared:
-        _compare_padded(subject, unmasked, short, slice(kept), seen)
+        _compare_padded(subject, replace(masked, real=None), short, slice(kept), seen)
 
 
 def _compare_padded(subject: Subject, one: Inputs, other: Inputs, real: slice, seen: str) -> None:

@@ -105,6 +105,21 @@ class Subject:
         ids = (self.call.pad, *self.base.recorder.compared)
         return next((pad for pad in ids if pad in range(self.call.vocabs["source"] or 0)), None)
 
+    @property
+    def takes_padding_mask(self) -> bool:
+        return any(mask.side == "source" and mask.pads for mask in self.call.masks)
+
+    def padded(self, hidden: slice) -> Inputs:
+        """Masked here, and filled with the padding id if there is one.
+
+        The first row stays whole, so that a mask meant for another row shows.
+        """
+        real = torch.ones(self.inputs.source.shape[:2], dtype=torch.bool)
+        real[1:, hidden] = False
+        tokens = self.inputs.source
+        source = tokens if self.pad is None else tokens.masked_fill(~real, self.pad)
+        return replace(self.inputs, source=source, real=real)
+
     def states(self, inputs: Inputs, training: bool | None = None) -> Tensor:
         """The logits by position; or, if there is one set a row, the last vectors before them."""
         if self.base.logits.ndim == 3:
