@@ -113,6 +113,8 @@ _TABLE = {
         ("correct", "@ self.U}", "@ (self.U + self.E.T)}"),
         ("correct", "(x - x.mean(-1, keepdim=True)) * torch.rsqrt(spread + 1e-5) * gain", "torch.tanh(gain[0] * x) * gain"),
         ("missing_norm", "(x - x.mean(-1, keepdim=True)) * torch.rsqrt(spread + 1e-5) * gain", "torch.tanh(x) * gain"),
+        ("correct", "x.var(-1, keepdim=True, unbiased=False)", "torch.linalg.vecdot(x, x)[..., None] / len(gain)"),
+        ("correct", "x.var(-1, keepdim=True, unbiased=False)", "torch.einsum('btd,btd->bt', x - x.mean(-1, True), x - x.mean(-1, True))[..., None] / len(gain)"),
         ("softmax_axis", "softmax(fit, 2)", "softmax(fit, 3)"),
         ("future_leak", "places[:, None] <= places", "places[:, None] >= places"),
         ("score_scale", "q.shape[-1] ** -0.5", "x.shape[-1] ** -0.5"),

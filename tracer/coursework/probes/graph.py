@@ -15,7 +15,7 @@ _PRODUCTS = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "ten
 _PRODUCTS |= {"conv1d", "grouped_mm"}
 _NORMS = {"layer_norm", "rms_norm", "group_norm", "batch_norm", "instance_norm", "normalize"}
 _STATISTICS = {"mean", "sum", "var", "std", "var_mean", "std_mean", "norm", "linalg_vector_norm"}
-_STATISTICS |= {"linalg_norm"}
+_STATISTICS |= {"linalg_norm", "linalg_vecdot"}
 SCALINGS = {"mul", "div", "multiply", "divide", "true_divide"}
 
 

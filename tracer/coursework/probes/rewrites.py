@@ -64,5 +64,8 @@ def einsum_name(equation: str, *tensors: Tensor) -> str:
         return "einsum"
     if set("".join(terms)) <= set(result):
         return "mul" if len(terms) > 1 else "permute"
-    is_own_square = len(set(terms)) == 1 and all(tensor is tensors[0] for tensor in tensors)
+    # By value too: `x - mean` may be written out twice.
+    is_own_square = len(set(terms)) == 1 and all(
+        tensor is tensors[0] or tensor.equal(tensors[0]) for tensor in tensors
+    )
     return "sum" if is_own_square else "einsum"
