@@ -19,7 +19,7 @@ SMALL = {
     "heads": 4,
     "kv_heads": 2,
     "d_ff": 80,
-    "layers": 2,
+    "layers": 3,  # a first, a middle and a last
     "encoder_layers": 2,
     "decoder_layers": 3,
     "max_len": 32,
