@@ -148,3 +148,20 @@ def test_a_spare_weight_has_no_gradient():
     plain, spare = (package.cost("tiny", set={"output.unused": u}) for u in ("none", "table"))
     assert spare["weights_bytes"] == plain["weights_bytes"] + 4 * 50 * 32
     assert spare["gradients_bytes"] == plain["gradients_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("preset", "changes", "note"),
+    [
+        ("mixtral-8x7b", {"d_expert": 64}, "d_ff changes nothing"),
+        ("llama-3-8b", {"rotary.min_turns": 2}, "rotary.min_turns changes nothing"),
+        (
+            {"d_model": 8, "heads": 2, "layers": 1, "head": "none", "audio": {"mels": 3}},
+            {"embedding.scale": 3},
+            "embedding.scale changes nothing",
+        ),
+    ],
+)
+def test_a_key_that_changes_nothing_is_pointed_out(preset, changes, note):
+    assert note in package.params(preset, set=changes).render()
+    assert not package.params(preset).notes

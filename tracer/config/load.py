@@ -10,6 +10,7 @@ from tracer.config.convert import given, to_config
 from tracer.config.files import Data, read_data
 from tracer.config.presets import preset_file, preset_files
 from tracer.config.schema import Config
+from tracer.config.validate import idle_keys
 from tracer.errors import InputError, blame, quote
 
 Model = str | os.PathLike[str] | Mapping[str, object] | Config
@@ -69,8 +70,11 @@ def is_hugging_face(data: Data) -> bool:
 
 def _loaded(name: str, data: Data, overrides: Mapping[str, object] | None) -> Loaded:
     notes: tuple[str, ...] = ()
-    if is_hugging_face(data):
+    if imported := is_hugging_face(data):
         from tracer.config.huggingface import translate
 
         data, notes = translate(data)
-    return Loaded(name, to_config(data, overrides), notes)
+    config = to_config(data, overrides)
+    if overrides or not imported:  # a published file's spare keys are not the user's doing
+        notes += tuple(idle_keys(config, given(config)))
+    return Loaded(name, config, notes)

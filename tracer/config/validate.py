@@ -1,8 +1,8 @@
 """What makes a config unusable, each with the key at fault and the cure."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from math import isfinite
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec import NODEFAULT
 
@@ -198,3 +198,16 @@ def _head(c: "Config") -> Iterator[str]:
         yield "output.unused has a row for each word, and this model has no vocabulary"
     if c.head == "none" and (c.head_bias or c.output.scale != 1):
         yield 'head_bias and output.scale do nothing with head "none"'
+
+
+def idle_keys(c: "Config", given: Mapping[str, Any]) -> Iterator[str]:
+    """Keys that are legal but change nothing here. They are pointed out, not passed over."""
+    dense = any(not kind.experts for stack in c.stacks for kind in c.layer_kinds(stack))
+    if "d_ff" in given and "d_expert" in given.get("experts", ()) and not dense:
+        yield "d_ff changes nothing: every layer has experts, whose width is d_expert."
+    if given.get("embedding", {}).get("scale") and not (c.vocab or c.tgt_vocab):
+        yield "embedding.scale changes nothing: it is for tokens, and this model reads none."
+    rotary = given.get("rotary", {})
+    for key in ("trained_len", "min_turns", "max_turns"):
+        if key in rotary and c.rotary and c.rotary.stretch == 1:
+            yield f"rotary.{key} changes nothing without rotary.stretch."
