@@ -1,10 +1,11 @@
-"""Find a script that evaluates or generates with the model's dropout still on."""
+"""The probe of dropout that stays on: after `eval()`, or in a script that never calls it."""
 
 import ast
 import re
 
+from tracer.probes.run import gap
 from tracer.probes.subject import Subject
-from tracer.probes.verdicts import Unusual
+from tracer.probes.verdicts import Bug, DoesNotApply, Unusual
 from tracer.user_models.loading.excerpts import (
     Place,
     calls_in,
@@ -21,7 +22,24 @@ _SETS_THE_MODE = re.compile(r"\.(eval|freeze)\(|\.train\([^)]|\.training\b|Light
 _INFERS = re.compile(r"(?!test_).*(eval|valid|estimat|generat|translat|infer|predict|sampl|decod)")
 
 
-def check_eval_is_called(subject: Subject) -> None:
+def dropout_in_eval(subject: Subject) -> str:
+    one, other = (
+        subject.logits(subject.inputs, training=False, faithful=True, seed=s) for s in (0, 1)
+    )
+    if moved := gap(one, other):
+        ops = subject.record(subject.inputs, training=False, faithful=True).graph.ops
+        names = {op.name for op in ops}
+        if "randn" in names and not (
+            names & {"rand", "rand_like", "bernoulli"} or any(op.drops for op in ops)
+        ):
+            raise DoesNotApply("it draws random numbers for another purpose than dropout")
+        seen = f"after `eval()`, two runs on the same input differ by {moved:.2g}"
+        raise Bug(seen, next((op for op in ops if op.drops), None))
+    _check_eval_is_called(subject)
+    return "in eval mode, the same input gives the same output"
+
+
+def _check_eval_is_called(subject: Subject) -> None:
     """Raise if a file trains the model and evaluates it too, and nowhere calls `eval()`."""
     if not (subject.is_whole and any(op.drops for op in subject.base.graph.ops)):
         return

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from tracer.probes.attention import is_scaled_weight
 from tracer.probes.norms import named_norms, starts_as_usual
 from tracer.probes.parameters import listed
+from tracer.probes.scale import is_scaled_weight
 from tracer.probes.subject import Subject
 from tracer.probes.verdicts import DoesNotApply, Unusual
 from tracer.user_models.calling.conventions import SETS_WEIGHTS, is_named

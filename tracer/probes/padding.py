@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from itertools import permutations
 
-from tracer.probes.behaviour import culprit, refuse_convolution, refuse_unknown_mask
+from tracer.probes.leaks import culprit, refuse_convolution, refuse_unknown_mask
 from tracer.probes.run import TOLERANCES, compute, gap, side_of
 from tracer.probes.subject import Subject
 from tracer.probes.verdicts import Bug, CannotCheck, DoesNotApply, Unusual

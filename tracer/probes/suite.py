@@ -7,17 +7,21 @@ from functools import partial
 from tracer.errors import InputError
 from tracer.probes import (
     attention,
-    behaviour,
+    eval_mode,
     generation,
+    head_mixing,
     initialisation,
+    leaks,
     loss,
     native,
     norms,
     one_token,
     order,
+    outputs,
     padding,
     parameters,
     positions,
+    scale,
     stream,
     wiring,
 )
@@ -43,17 +47,17 @@ _PROBES: tuple[Probe, ...] = (
     wiring.missing_norm,
     wiring.missing_activation,
     attention.softmax_axis,
-    attention.head_mixing,
-    attention.score_scale,
-    attention.softmaxed_logits,
+    head_mixing.head_mixing,
+    scale.score_scale,
+    outputs.softmaxed_logits,
     order.no_positions,
     order.causal_encoder,
-    behaviour.batch_mixing,
-    behaviour.source_ignored,
-    behaviour.future_leak,
+    leaks.batch_mixing,
+    outputs.source_ignored,
+    leaks.future_leak,
     padding.padding_leak,
-    behaviour.dropout_in_eval,
-    behaviour.not_finite,
+    eval_mode.dropout_in_eval,
+    outputs.not_finite,
     stream.wrong_input,
     norms.norm_formula,
     positions.position_formula,
@@ -73,8 +77,8 @@ _LOSS_PROBES = (loss.label_shift, loss.padding_in_loss, loss.loss_input, loss.in
 PROBES_OF_PARTS = (
     parameters.unregistered_parameters,
     attention.softmax_axis,
-    attention.head_mixing,
-    attention.score_scale,
+    head_mixing.head_mixing,
+    scale.score_scale,
     wiring.missing_residual,
     wiring.missing_activation,
     stream.wrong_input,
@@ -89,8 +93,8 @@ DEEP_PROBES = (
     wiring.missing_residual,
     wiring.missing_norm,
     wiring.missing_activation,
-    attention.score_scale,
-    behaviour.future_leak,
+    scale.score_scale,
+    leaks.future_leak,
     padding.padding_leak,
     stream.wrong_input,
 )
@@ -119,9 +123,9 @@ def _run(probe: Probe, prepared: Prepared) -> str:
     length = call.lengths[call.last] if call.needs and not call.signal else SHORTEST
     if length < SHORTEST and probe is not parameters.unregistered_parameters:
         raise CannotCheck(f"it runs only at a length of {length}, which is too short to show this")
-    if call.unbatched and probe in (behaviour.batch_mixing, padding.padding_leak):
+    if call.unbatched and probe in (leaks.batch_mixing, padding.padding_leak):
         raise DoesNotApply("it takes one sequence at a time")
-    if probe in (behaviour.future_leak, padding.padding_leak):
+    if probe in (leaks.future_leak, padding.padding_leak):
         return blaming_the_call(probe, prepared.subject)
     return probe(prepared.subject)
 

@@ -1,13 +1,11 @@
-"""Probes that change the input and watch what else changes."""
+"""Probes that change some of the input, and watch the outputs that should stay as they were."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from tracer.options import option
-from tracer.probes.eval_mode import check_eval_is_called
 from tracer.probes.looking_ahead import design_that_looks_ahead
 from tracer.probes.run import Run, gap, side_of
 from tracer.probes.subject import Subject
@@ -17,13 +15,11 @@ from tracer.user_models.calling.call import Inputs
 from tracer.user_models.calling.conventions import is_named
 from tracer.user_models.calling.masks import HIDDEN, Side
 from tracer.user_models.failure import FAILURES
-from tracer.user_models.graph.attention import RecordedAttention
 from tracer.user_models.graph.graph import Op, upstream
 from tracer.user_models.graph.operations import CONVOLUTIONS, LOOKUPS
 from tracer.user_models.graph.structure import Structure
 
 _ALL = slice(None)
-_END = slice(-2, None)  # the positions that are padded
 
 Shielded = Callable[[Op, Tensor], Tensor]
 """The part of an op's (batch, length, width) value that ought to be the same in two runs."""
@@ -201,112 +197,3 @@ def _pad_other_examples(subject: Subject) -> None:
             f"padding the other examples further moved one example's output by {moved:.2g}",
             culprit(subject.record(one), subject.record(other), lambda _, value: value[:1]),
         )
-
-
-def source_ignored(subject: Subject) -> str:
-    if not subject.call.two_stacks:
-        _check_examples_differ(subject)
-        _check_context_is_read(subject)
-        raise DoesNotApply("it has one input")
-    if subject.base.logits.isnan().all():
-        raise CannotCheck("its output is NaN")
-    if not gap(subject.base.logits, subject.logits(subject.changed("source", _ALL))):
-        # The second attention of a decoder layer is the one that should read the source.
-        cores = (attention.core for attention in subject.base.structure.attentions)
-        decoding = [core for core in cores if side_of(core) == "target"]
-        at = decoding[1] if len(decoding) > 1 else subject.base.last_op()
-        raise Bug("changing the whole source changed nothing in the output", at)
-    return "the output depends on the source"
-
-
-def _check_examples_differ(subject: Subject) -> None:
-    """Raise if a model that reads its input gives one output for all examples."""
-    run = subject.base
-    logits = run.logits.nan_to_num(0, 0, 0)
-    varies = subject.is_whole and run.ops[-1].is_data and len(logits) > 1 and logits[0].std() > 0
-    source = run.inputs.source
-    if varies and source.ne(source[:1]).any() and not gap(logits, logits[:1].expand_as(logits)):
-        cure = (
-            "Let the position that the head reads attend to the others: pass `batch_first=True` "
-            "to torch's layers if the batch comes first."
-        )
-        cores = (attention.core for attention in run.structure.attentions)
-        raise Bug("every example gives the same output", next(cores, run.last_op()), cure)
-
-
-def _check_context_is_read(subject: Subject) -> None:
-    """Raise if no attention lets a position see another."""
-    heads = subject.base.structure.attentions
-    if subject.is_whole and heads and all(_sees_only_itself(head) for head in heads):
-        cure = "Hide only the keys above the diagonal, and let each query see all the rest."
-        raise Bug("the mask lets each position see only itself", heads[0].core, cure)
-
-
-def _sees_only_itself(head: RecordedAttention) -> bool:
-    hidden = head.mask.hidden
-    return hidden is not None and bool((~hidden).sum() == len(hidden))
-
-
-def dropout_in_eval(subject: Subject) -> str:
-    one, other = (
-        subject.logits(subject.inputs, training=False, faithful=True, seed=s) for s in (0, 1)
-    )
-    if moved := gap(one, other):
-        ops = subject.record(subject.inputs, training=False, faithful=True).graph.ops
-        names = {op.name for op in ops}
-        if "randn" in names and not (
-            names & {"rand", "rand_like", "bernoulli"} or any(op.drops for op in ops)
-        ):
-            raise DoesNotApply("it draws random numbers for another purpose than dropout")
-        seen = f"after `eval()`, two runs on the same input differ by {moved:.2g}"
-        raise Bug(seen, next((op for op in ops if op.drops), None))
-    check_eval_is_called(subject)
-    return "in eval mode, the same input gives the same output"
-
-
-def not_finite(subject: Subject) -> str:
-    # One pass serves for both, since the first example has no padding.
-    padded = _padded_at_the_end(subject)
-    try:
-        with_padding = _broken(subject, padded) if padded else None
-    except FAILURES:  # a crash is not this probe's to report
-        with_padding = None
-    if with_padding == "":
-        return "the output is finite, with padding and without"
-    if seen := _broken(subject, subject.inputs):
-        raise Bug(f"{seen}, with no padding", _first_nan(subject, subject.inputs))
-    # Where a mask's own arithmetic gives NaN, that is padding_leak's to report.
-    if padded and with_padding and not subject.logits(subject.padded(_END)).isnan().any():
-        seen = f"{with_padding}, once some rows end in padding"
-        cure = "Mask the padded keys, and not the padded queries: a row of -inf has no softmax."
-        raise Bug(seen, _first_nan(subject, padded), cure)
-    return "the output is finite"
-
-
-def _padded_at_the_end(subject: Subject) -> Inputs | None:
-    """Return inputs in which each row but the first ends in padding, if the model knows of any."""
-    call = subject.call
-    if call.signal or not (subject.takes_padding_mask or subject.pad is not None):
-        return None
-    inputs = subject.padded(_END)
-    ids = (call.target_pad, *subject.base.compared("target"))
-    pad = next((token for token in ids if token in range(call.vocabs.get("target") or 0)), None)
-    if inputs.target is None or pad is None:
-        return inputs
-    target = inputs.target.clone()
-    target[1:, _END] = pad
-    return replace(inputs, target=target)
-
-
-def _broken(subject: Subject, inputs: Inputs) -> str:
-    """Say how many outputs aren't finite, if any are. Those at the padding may be anything."""
-    logits = subject.logits(inputs, training=False, faithful=True)
-    logits = logits[:, : _END.start] if inputs.real is not None and logits.ndim == 3 else logits
-    # A token that must never be produced may have a logit of -inf, but not all of them may.
-    count = int((~logits.amax(-1).isfinite()).sum())
-    return f"{count} of {logits[..., 0].numel()} outputs are NaN or infinite" if count else ""
-
-
-def _first_nan(subject: Subject, inputs: Inputs) -> Op | None:
-    ops = subject.record(inputs, training=False, faithful=True).ops
-    return next((op for op in ops if op.value.isnan().any()), None)
