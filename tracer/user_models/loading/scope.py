@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from tracer.user_models.failure import FAILURES, Crash, contained, describe
+from tracer.user_models.failure import FAILURES, contained
 from tracer.user_models.loading.effects import Effects
 from tracer.user_models.loading.guard import Stopped, side_effects_stopped, time_limit
-from tracer.user_models.loading.missing import Missing, Unavailable, is_unfilled
+from tracer.user_models.loading.missing import Missing, is_unfilled
+from tracer.user_models.loading.reasons import how_it_failed, why_missing
 from tracer.user_models.loading.statements import Definition, Import, Statement
 
 if TYPE_CHECKING:
@@ -105,7 +106,7 @@ class Scope:
                 continue
             names = (name for name, setters in self.setters.items() if statement in setters[1:])
             kept = [n for n in names if not isinstance(self.namespace.get(n), no_setting)]
-            place, how = statement.location, _how_it_failed(error)
+            place, how = statement.location, how_it_failed(error)
             if statement.is_condition:
                 yield f"The test at {place} is taken as false, since it {how}."
             elif kept and kept[0] not in told:
@@ -205,19 +206,7 @@ class Scope:
         return value if guess is None else guess
 
     def _missing(self, name: str, statement: Statement, error: BaseException) -> Missing:
-        if isinstance(error, Unavailable):
-            reason = str(error)
-        elif isinstance(error, SyntaxError):
-            reason = not_python(error, statement.file)
-        elif isinstance(error, ModuleNotFoundError):
-            library = (error.name or name).partition(".")[0]
-            reason = f"{statement.location}: the model needs {library}, which is not installed"
-        elif isinstance(statement.node, Definition | Import):
-            reason = str(Crash("loading the file", error))
-        else:
-            how = _how_it_failed(error)
-            reason = f"{statement.location}: the model needs {name}, but this line {how}"
-        return Missing(name, reason, error, self.project.guess)
+        return Missing(name, why_missing(name, statement, error), error, self.project.guess)
 
     def _import_star(self, statement: Statement) -> None:
         """Take the wanted names from `from module import *`."""
@@ -248,16 +237,6 @@ class Scope:
             if self._broken_star is not None:  # it may well have come from there
                 return getattr(self._broken_star, name, self._broken_star)
             raise
-
-
-def _how_it_failed(error: BaseException) -> str:
-    if isinstance(error, Unavailable):
-        return f"can't run ({error})"
-    return str(error) if isinstance(error, Stopped) else f"raised {describe(error)}"
-
-
-def not_python(error: SyntaxError, file: object) -> str:
-    return f"{error.filename or file}:{error.lineno or 1}: this is not valid Python: {error.msg}"
 
 
 def _setters(statements: list[Statement], effects: Effects) -> dict[str, list[Statement]]:

@@ -16,7 +16,8 @@ from tracer.user_models.failure import FAILURES, Crash, is_out_of_memory
 from tracer.user_models.loading.backups import files_restored
 from tracer.user_models.loading.missing import Missing, cause
 from tracer.user_models.loading.project import Project
-from tracer.user_models.loading.scope import Scope, not_python
+from tracer.user_models.loading.reasons import not_python
+from tracer.user_models.loading.scope import Scope
 from tracer.user_models.loading.statements import Statement, assignment, dotted
 from tracer.user_models.loading.usage import remember
 

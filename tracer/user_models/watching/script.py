@@ -28,7 +28,7 @@ from tracer.user_models.failure import Crash, contained
 from tracer.user_models.loading.backups import files_restored
 from tracer.user_models.loading.guard import interrupt
 from tracer.user_models.loading.importer import Importer
-from tracer.user_models.loading.scope import not_python
+from tracer.user_models.loading.reasons import not_python
 from tracer.user_models.loading.source_files import is_installed
 from tracer.user_models.stated import Example
 from tracer.user_models.watching.step import Watch, stopping
