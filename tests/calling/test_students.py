@@ -117,8 +117,7 @@ def test_an_input_size_and_an_output_size_are_two_vocabularies(check):
     assert check("Net", edits).passed
 
 
-def test_a_slip_in_the_only_builder_is_the_models_crash(tmp_path):
-    source = """
+GIVEN_A_PART = """
     class Net(nn.Module):
         def __init__(self, encoder):
             super().__init__()
@@ -126,24 +125,23 @@ def test_a_slip_in_the_only_builder_is_the_models_crash(tmp_path):
 
         def forward(self, ids):
             return self.encoder(ids)
+    """
 
+
+def test_a_slip_in_the_only_builder_is_the_models_crash(tmp_path):
+    source = """
     def build(vocab_size, width):
         table = nn.Embedding(vocab_size, widht)
         return Net(table)
     """
-    assert "widht" in having("fail", tracer.check(f"{written(tmp_path, source)}:Net"))["crash"]
+    assert (
+        "widht"
+        in having("fail", tracer.check(f"{written(tmp_path, GIVEN_A_PART + source)}:Net"))["crash"]
+    )
 
 
 def test_a_model_is_built_as_the_first_turn_of_a_sweep_builds_it(tmp_path):
     source = """
-    class Net(nn.Module):
-        def __init__(self, encoder):
-            super().__init__()
-            self.encoder = encoder
-
-        def forward(self, ids):
-            return self.encoder(ids)
-
     for rows, rate in [(70, 0.1), (90, 0.2)]:
         for width in 6, 8:
             table = nn.Embedding(rows, width)
@@ -151,7 +149,7 @@ def test_a_model_is_built_as_the_first_turn_of_a_sweep_builds_it(tmp_path):
             for batch in open("absent"):
                 model(batch).sum().backward()
     """
-    assert tracer.params(f"{written(tmp_path, source)}:Net").total == 70 * 6
+    assert tracer.params(f"{written(tmp_path, GIVEN_A_PART + source)}:Net").total == 70 * 6
 
 
 def test_a_head_that_forward_leaves_out_when_it_pools_is_not_applied(check):
@@ -170,16 +168,8 @@ def test_a_guessed_size_is_told_and_can_be_set_though_a_builder_reads_it(tmp_pat
     source = """
     words = open("absent").read()
     ROWS = len(words)
-
-    class Net(nn.Module):
-        def __init__(self, encoder):
-            super().__init__()
-            self.encoder = encoder
-
-        def forward(self, ids):
-            return self.encoder(ids)
     """
-    target = f"{written(tmp_path, source + builder)}:Net"
+    target = f"{written(tmp_path, GIVEN_A_PART + source + builder)}:Net"
     assert any("tracer chose ROWS=53" in note for note in tracer.trace(target).notes)
     assert tracer.params(target, args={"ROWS": 70}).total == 70 * 8
 

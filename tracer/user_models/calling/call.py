@@ -3,11 +3,12 @@
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple, get_args
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
+from tracer.user_models.calling import feed
 from tracer.user_models.calling.arguments import parameters
 from tracer.user_models.calling.conventions import (
     CROSS_MASK,
@@ -17,36 +18,11 @@ from tracer.user_models.calling.conventions import (
     TARGET,
     is_named,
 )
+from tracer.user_models.calling.feed import Extra, Given, Role
 from tracer.user_models.calling.masks import Mask, Side
 from tracer.user_models.calling.results import LossInput, floats, logits_in
 from tracer.user_models.calling.templates import fill
 from tracer.user_models.stated import Example
-
-Rotary = Literal["turns", "cosines", "sines"]  # a table for each position and pair of features
-Role = Literal["source", "target", "labels", "segments", "positions", "zero", "mode", Rotary]
-
-
-class Extra(NamedTuple):
-    """How an argument that goes with the tokens is made: their positions or their segments."""
-
-    side: Side
-    # (batch, length), (1, length), (length,) or (batch, length, width)
-    form: Literal["ids", "shared", "row", "vectors"] = "ids"
-
-
-class Given(NamedTuple):
-    """A tensor of the user's whose meaning we don't know, which is cut to the size of each run."""
-
-    tensor: Tensor
-    axes: tuple[str, ...]  # batch, source, target, or empty for one that stays as it is
-
-    def resized(self, sizes: Mapping[str, int]) -> Tensor:
-        tensor = self.tensor
-        for axis, name in enumerate(self.axes):
-            if name:
-                index = torch.arange(sizes[name], device=tensor.device) % tensor.shape[axis]
-                tensor = tensor.index_select(axis, index)
-        return tensor.clone()
 
 
 @dataclass(frozen=True)
@@ -148,26 +124,10 @@ class Call:
         batch = 1 if self.unbatched else batch or self.lengths["batch"]
         lengths = {"source": source_len, "target": target_len}
         rows = (
-            self._draw(side, batch, lengths[side] or self.lengths[side], generator)
+            feed.draw(self, side, batch, lengths[side] or self.lengths[side], generator)
             for side in self.vocabs
         )
         return Inputs(*rows)
-
-    def _draw(self, side: Side, batch: int, length: int, rng: torch.Generator) -> Tensor:
-        weight, vocab = self.weight(), self.vocabs[side]
-        signal = self.signal if side == "source" else ()
-        if vocab is None:
-            features = self.features if side == "source" else self.target_features
-            shape = signal or (length, features or self.width)
-            return torch.randn(batch, *shape, generator=rng).to(weight.device, weight.dtype)
-        if signal:
-            return torch.randint(vocab, (batch, *signal), generator=rng).to(weight.device)
-        # The first few ids and the last are often special, and neighbours must differ.
-        vocab = min(filter(None, self.vocabs.values()))  # so the wrong table is no crash
-        usual = range(4, min(vocab - 1, 1000)) if vocab > 12 else range(int(vocab > 3), vocab)
-        ids = [token for token in usual if token not in (self.pad, self.target_pad)] or [0]
-        order = torch.rand(batch, len(ids), generator=rng).argsort()
-        return torch.tensor(ids)[order[:, torch.arange(length) % len(ids)]].to(weight.device)
 
     def weight(self) -> Tensor:
         """Return a tensor with the model's device and dtype."""
@@ -221,61 +181,7 @@ class Call:
 
     def arguments(self, inputs: Inputs) -> dict[str, object]:
         """Return the model's arguments, by its own names."""
-        made = {name: self._argument(name, role, inputs) for name, role in self.roles.items()}
-        made |= {mask.name: self._mask(mask, inputs) for mask in self.masks}
-        for name, given in self.given.items():
-            sizes: dict[str, int] = {side: inputs.of(side).shape[1] for side in self.vocabs}
-            tensor = given.resized({**sizes, "batch": len(inputs.source)})
-            made[name] = tensor.to(self.weight().dtype) if tensor.is_floating_point() else tensor
-        return made | {**self.fixed}
-
-    def _argument(self, name: str, role: Role, inputs: Inputs) -> object:
-        if role == "zero":
-            return 0
-        if role == "mode":
-            return self.module.training
-        if role == "source" and self.signal:
-            return inputs.source.clone()
-        if role == "source" or role == "target":
-            return self._laid_out(inputs.of(role))
-        side, form = self.extras.get(name, Extra(self.last))
-        tokens = inputs.of(side)
-        if role == "labels":
-            return self._laid_out(tokens.roll(-1, 1))
-        positions = torch.arange(tokens.shape[1], device=tokens.device)
-        if role in get_args(Rotary):
-            angles = positions[:, None] * 1e-4 ** (
-                torch.arange(0, self.d_k, 2).to(tokens.device) / self.d_k
-            )
-            turns = torch.polar(torch.ones_like(angles), angles)
-            return {"turns": turns, "cosines": turns.real, "sines": turns.imag}[role].contiguous()
-        if form == "row":
-            return positions
-        ids = (positions if role == "positions" else 0 * positions).expand(len(tokens), -1)
-        if form != "vectors":
-            return self._laid_out(ids[:1] if form == "shared" else ids)
-        speeds = torch.linspace(0.1, 2, self.width, device=tokens.device)
-        return self._laid_out(torch.sin(ids[..., None] * speeds).to(self.weight().dtype))
-
-    def _laid_out(self, tensor: Tensor) -> Tensor:
-        """Return a tensor in the model's layout. It is a copy, since models write to inputs."""
-        tensor = tensor.transpose(0, 1) if self.sequence_first else tensor
-        tensor = tensor.squeeze(0) if self.unbatched else tensor
-        if self.heads:
-            tensor = tensor.reshape(*tensor.shape[:2], self.heads, -1).transpose(1, 2)
-        return tensor.clone(memory_format=torch.contiguous_format)
-
-    def _mask(self, mask: Mask, inputs: Inputs) -> Tensor | None:
-        real = inputs.real if mask.side == "source" and mask.pads else None
-        causal = (
-            bool(self.causal) and mask.side == self.last if mask.causal is None else mask.causal
-        )
-        if real is None and not mask.required and (mask.implied or not (causal and mask.square)):
-            return None
-        if real is None:
-            extent = self.extent(inputs, mask.side)
-            real = torch.ones(extent, dtype=torch.bool, device=inputs.source.device)
-        return mask.make(real, self.queries(mask, inputs), causal)
+        return feed.arguments(self, inputs)
 
     def queries(self, mask: Mask, inputs: Inputs) -> int:
         """Return how many rows a square mask has."""

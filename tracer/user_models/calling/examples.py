@@ -12,9 +12,10 @@ from tracer.errors import InputError, quote, suggest
 from tracer.options import option
 from tracer.user_models.calling import forms, signature
 from tracer.user_models.calling.arguments import EMPTY, parameters, takes
-from tracer.user_models.calling.call import Call, Extra, Given, Role
+from tracer.user_models.calling.call import Call
 from tracer.user_models.calling.construct import Built
 from tracer.user_models.calling.conventions import EXTRAS, TARGET, is_named, meaning
+from tracer.user_models.calling.feed import Extra, Given, Role
 from tracer.user_models.calling.masks import Mask, Side, recognise
 from tracer.user_models.calling.shapes import StatedShape, parse_inputs
 from tracer.user_models.calling.templates import Slot, fill, mapped

@@ -7,8 +7,9 @@ import torch
 
 from tracer.user_models.calling import conventions
 from tracer.user_models.calling.arguments import parameters
-from tracer.user_models.calling.call import Call, Extra, Inputs
+from tracer.user_models.calling.call import Call, Inputs
 from tracer.user_models.calling.conventions import is_named, meaning
+from tracer.user_models.calling.feed import Extra
 from tracer.user_models.calling.trials import attempt, run, same, trial
 from tracer.user_models.preserve import submodules
 

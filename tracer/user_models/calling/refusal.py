@@ -6,9 +6,10 @@ from tracer.errors import CannotTell, InputError
 from tracer.options import option
 from tracer.user_models.calling import blame, conventions
 from tracer.user_models.calling.arguments import parameters
-from tracer.user_models.calling.call import Call, Rotary, has_no_matrix
+from tracer.user_models.calling.call import Call, has_no_matrix
 from tracer.user_models.calling.construct import Built, ask_for
 from tracer.user_models.calling.conventions import is_named
+from tracer.user_models.calling.feed import Rotary
 from tracer.user_models.calling.fixed_sizes import wants_other_sizes
 from tracer.user_models.calling.results import Unreadable
 from tracer.user_models.calling.signature import cannot_call

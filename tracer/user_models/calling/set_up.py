@@ -8,8 +8,9 @@ from functools import partial
 from torch import nn
 
 from tracer.user_models.calling.arguments import EMPTY, parameters
-from tracer.user_models.calling.call import Call, Extra, Inputs
+from tracer.user_models.calling.call import Call, Inputs
 from tracer.user_models.calling.conventions import EXTRAS, is_named, meaning
+from tracer.user_models.calling.feed import Extra
 from tracer.user_models.preserve import preserved
 
 _METHOD = r"(setup|set_up|set|init|initiali[sz]e|allocate|prepare)_\w*caches?"

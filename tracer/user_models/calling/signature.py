@@ -15,16 +15,10 @@ from tracer.errors import CannotTell
 from tracer.options import option
 from tracer.user_models.calling import conventions, forms
 from tracer.user_models.calling.arguments import EMPTY, parameters, takes
-from tracer.user_models.calling.call import (
-    Call,
-    Extra,
-    Role,
-    argument_names,
-    has_no_matrix,
-    method_of,
-)
+from tracer.user_models.calling.call import Call, argument_names, has_no_matrix, method_of
 from tracer.user_models.calling.construct import Built
 from tracer.user_models.calling.conventions import is_named, meaning
+from tracer.user_models.calling.feed import Extra, Role
 from tracer.user_models.calling.masks import Mask, Side
 from tracer.user_models.calling.sizes import SMALL
 from tracer.user_models.calling.templates import Batch, Slot

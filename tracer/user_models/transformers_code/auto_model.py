@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from tracer import limits
 from tracer.errors import InputError
 from tracer.user_models.calling.arguments import parameters
-from tracer.user_models.calling.call import Call, Role
+from tracer.user_models.calling.call import Call
+from tracer.user_models.calling.feed import Role
 from tracer.user_models.calling.masks import Side
 from tracer.user_models.failure import FAILURES, contained, describe
 from tracer.user_models.graph.shape_only import Unallocated
