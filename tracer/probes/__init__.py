@@ -30,9 +30,9 @@ def check_code(
     with heavy_imports():
         from tracer.probes.examine import examine
 
+    target, stated = unpacked(target, Stated(args or {}, inputs, causal))
     try:
-        return examine(*unpacked(target, Stated(args or {}, inputs, causal)), against)
+        return examine(target, stated, against)
     except MemoryError:
-        raise InputError(
-            f"the model ran out of memory: give it smaller sizes with {option('args')}"
-        ) from None
+        where = "in its script" if stated.observed else f"with {option('args')}"
+        raise InputError(f"the model ran out of memory: give it smaller sizes {where}") from None

@@ -34,6 +34,7 @@ from tracer.probes.preparation import (
 from tracer.probes.results import verdict
 from tracer.probes.verdicts import CannotCheck, DoesNotApply
 from tracer.report import Result
+from tracer.user_models.calling.construct import Built
 from tracer.user_models.failure import (
     FAILURES,
 )
@@ -108,8 +109,15 @@ def run_all(prepared: Prepared) -> list[Result]:
     results += [verdict(probe.__name__, partial(probe, training)) for probe in _LOSS_PROBES]
     results += run_some(prepared, _PROBES)
     if all(result.status != "fail" for result in results) and _lacks_attention(prepared):
-        raise InputError(f"{built.name} has no attention, so it is not a Transformer to check")
+        raise _no_transformer(built)
     return results
+
+
+def _no_transformer(built: Built) -> InputError:
+    message = f"{built.name} has no attention, so it is not a Transformer to check"
+    if built.stated.observed:
+        message += "; it is the first model that is trained, so name a later one as FILE:NAME"
+    return InputError(message)
 
 
 def run_some(prepared: Prepared, probes: Iterable[Probe]) -> list[Result]:

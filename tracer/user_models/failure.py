@@ -7,7 +7,7 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from functools import cache
 from pathlib import Path
@@ -115,7 +115,7 @@ def contained() -> Iterator[None]:
 def _muted() -> Iterator[None]:
     """Discard standard output, but not that of the caller's other threads."""
     if set(threading.enumerate()) - {threading.current_thread(), *_users_threads}:
-        with redirect_stdout(cast(TextIO, _MutedForThisThread(sys.stdout))):
+        with redirect_stdout(cast(TextIO, _MutedForUsersCode(sys.stdout))):
             yield
         return
     try:
@@ -128,7 +128,7 @@ def _muted() -> Iterator[None]:
 @contextmanager
 def _errors_muted() -> Iterator[None]:
     """Discard progress bars and logs. A handler that keeps the stream writes again afterwards."""
-    stream = _MutedForThisThread(sys.stderr)
+    stream = _MutedForUsersCode(sys.stderr)
     try:
         with redirect_stderr(cast(TextIO, stream)):
             yield
@@ -154,6 +154,12 @@ def _descriptor_muted() -> Iterator[None]:
         os.close(kept)
 
 
+def users_thread(work: Callable[[], None]) -> threading.Thread:
+    """Return a thread for the user's code, which is kept off our streams as ours is."""
+    _users_threads.add(thread := threading.Thread(target=work, name="script", daemon=True))
+    return thread
+
+
 class _Discard(io.BytesIO):
     def write(self, data: Any) -> int:
         return len(data)
@@ -164,9 +170,13 @@ def _nowhere() -> TextIO:
     return io.TextIOWrapper(_Discard(), "utf-8", "replace")
 
 
-class _MutedForThisThread:
+class _MutedForUsersCode:
+    """Mutes this thread and the user's, and none of the caller's others."""
+
     def __init__(self, real: TextIO) -> None:
-        self.thread, self.muted, self.real = threading.get_ident(), _nowhere(), real
+        self.thread, self.muted, self.real = threading.current_thread(), _nowhere(), real
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.muted if threading.get_ident() == self.thread else self.real, name)
+        current = threading.current_thread()
+        is_muted = current is self.thread or current in _users_threads
+        return getattr(self.muted if is_muted else self.real, name)

@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import tracer
+from examples.buggy_gpt import GPT
 from tests.user_models.loading.files import notebook, written
 from tracer import InputError
 from tracer.user_models.loading.backups import files_restored
@@ -174,6 +175,40 @@ def test_a_script_may_train_in_a_thread(tmp_path):
     thread.join()
     """
     assert torch.equal(watched(tmp_path, source).observed.loss.labels, LABELS)
+
+
+def test_a_script_is_muted_though_the_caller_has_other_threads(tmp_path, capsys):
+    source = "print('noise'); print('noise', file=sys.stderr); Net()(x).sum().backward()"
+    with ThreadPoolExecutor(1) as pool:  # as a notebook's kernel has
+        pool.submit(int).result()
+        watched(tmp_path, source)
+    assert capsys.readouterr() == ("", "")
+
+
+def test_a_check_never_repeats_the_scripts_large_batch():
+    batches = []
+
+    class Scored(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gpt = GPT(vocab=50)
+
+        def forward(self, idx, targets=None):
+            batches.append(idx.shape)
+            logits = self.gpt(idx)
+            return logits, None if targets is None else F.cross_entropy(logits.mT, targets)
+
+    text = torch.randint(50, (40, 24))
+    with tracer.watch() as step:
+        Scored()(text[:, :-1], text[:, 1:])[1].backward()
+    tracer.check(step)
+    assert [shape for shape in batches if {23, 40} <= set(shape)] == [(40, 23)]
+
+
+def test_a_bigram_model_that_is_trained_first_is_refused_with_what_to_do(tmp_path):
+    step = watched(tmp_path, "F.cross_entropy(Net()(x).mT, y).backward()")
+    with pytest.raises(InputError, match=r"no attention.*name a later one as FILE:NAME"):
+        tracer.check(step)
 
 
 def test_what_the_callers_other_threads_write_stays(tmp_path):

@@ -76,7 +76,8 @@ def _candidates(built: Built) -> list[Call]:
     stated = StatedCall(built)
     if not (calls := list(stated.candidates())):
         raise cannot_call(built, "its first input must have a batch axis and at least one more")
-    if stated.is_exact:
+    has_run = built.stated.observed and built.stated.observed.loss
+    if stated.is_exact and not has_run:
         _run_exactly(built, stated, calls[0])
     return calls
 
@@ -105,12 +106,15 @@ def _first_that_runs(built: Built, calls: list[Call]) -> Trial:
     """Return the first trial that runs and reads its inputs, or else the one that got furthest."""
     failed: list[Trial] = []
     doubtful: list[Trial] = []
-    for tried in _trials(built, calls, failed):
+    misread: list[Call] = []
+    for tried in _trials(built, calls, failed, misread):
         if tried.error:
             failed.append(tried)
             if sum(failure.seen.steps for failure in failed) > _MOST_STEPS:
                 break
-        elif _reads_its_inputs(tried.call, calls[0]):
+        elif not _reads_its_inputs(tried.call, calls[0]):
+            misread.append(tried.call)
+        else:
             if not _may_be_transposed(tried.call):
                 return tried
             doubtful.append(tried)
@@ -152,9 +156,13 @@ def _may_be_transposed(call: Call) -> bool:
     return not same(run(call, one)[-1], run(call, other)[-1])
 
 
-def _trials(built: Built, calls: list[Call], failed: list[Trial]) -> Iterator[Trial]:
+def _trials(
+    built: Built, calls: list[Call], failed: list[Trial], misread: list[Call]
+) -> Iterator[Trial]:
     """Yield each call without masks. Then try harder with those in `failed` that got furthest."""
     for call in calls:
+        if call.needs and any(call.roles == other.roles for other in misread):
+            continue  # it ran at small sizes, and larger ones would only take longer
         yield (bare := trial(trials.without_masks(call)))
         if bare.error and blame.fails_on_any_input(bare.error) and bare.seen.tables:
             return

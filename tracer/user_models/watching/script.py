@@ -24,7 +24,7 @@ from tracer.errors import InputError
 from tracer.options import option
 from tracer.process import exclusive, turn_lent
 from tracer.user_models import split_target
-from tracer.user_models.failure import Crash, contained
+from tracer.user_models.failure import Crash, contained, users_thread
 from tracer.user_models.loading.backups import files_restored
 from tracer.user_models.loading.guard import interrupt
 from tracer.user_models.loading.importer import Importer
@@ -124,7 +124,7 @@ def _run(script: Callable[[], None], watch: Watch) -> BaseException | None:
         restore(module, state)  # type: ignore[no-untyped-call]
 
     restore, end_process, spared = nn.Module.__setstate__, os._exit, set(threading.enumerate())
-    thread = threading.Thread(target=work, name="script", daemon=True)
+    thread = users_thread(work)
     with (
         stopping(wait_for_good, spared),
         patch.object(os, "_exit", leave),
