@@ -42,6 +42,16 @@ class Net(nn.Module):
             x = layer(x, keep)
         return self.head(self.norm(x))
 """
+
+WHOLE = """
+class Whole(nn.Module):
+    def __init__(self, encoder):
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, ids):
+        return self.encoder(ids)
+"""
 SIZES = "vocab_size, d_model, heads, layers"
 
 

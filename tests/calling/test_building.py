@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import tracer
-from tests.calling.models import SIZES, flagged, written
+from tests.calling.models import SIZES, WHOLE, flagged, written
 from tests.user_models.loaded import load
 from tracer.errors import CannotTell
 from tracer.user_models.calling.construct import OWN_SIZES, build
@@ -76,17 +76,8 @@ def test_arguments_reach_a_config_of_keywords(tmp_path):
     ],
 )
 def test_a_class_of_parts_is_built_as_its_file_builds_it(more, tmp_path):
-    whole = """
-class Whole(nn.Module):
-    def __init__(self, body):
-        super().__init__()
-        self.body = body
-
-    def forward(self, ids):
-        return self.body(ids)
-"""
-    target = written(tmp_path, more=whole + more, name="Whole")
-    assert build(load(target), choices=OWN_SIZES).module.body.words.weight.shape == (70, 24)
+    target = written(tmp_path, more=WHOLE + more, name="Whole")
+    assert build(load(target), choices=OWN_SIZES).module.encoder.words.weight.shape == (70, 24)
     assert flagged(target) == {}
 
 

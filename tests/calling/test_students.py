@@ -1,9 +1,12 @@
 """Right models, written as students write them, get a tree and a whole verdict."""
 
+from textwrap import dedent
+
 import pytest
 import torch
 
 import tracer
+from tests.calling.models import WHOLE
 from tests.probes.test_false_alarms import TRIANGLE, having
 from tests.probes.test_false_alarms import check as check
 from tests.user_models.loading.files import written
@@ -36,14 +39,16 @@ def test_a_decoder_that_makes_its_own_mask_may_ignore_a_plain_one(check, name, f
     assert [*having("fail", check("Net", edits))] == failed
 
 
+GIVEN_A_MASK = {
+    "forward(self, ids)": "forward(self, ids, mask)",
+    "layer(x)": "layer(x, masked=mask)",
+    "if masked:": "if (mask := masked) is not None:",
+}
+
+
 @pytest.mark.parametrize("hidden", ["mask * -1e9", "mask"])
 def test_an_example_with_no_padding_leaves_its_masks_form_open(check, hidden):
-    edits = {
-        "forward(self, ids)": "forward(self, ids, mask)",
-        "layer(x)": "layer(x, masked=mask)",
-        "if masked:": "if (mask := masked) is not None:",
-        f"scores.masked_fill({TRIANGLE}, -torch.inf)": f"scores + {hidden}",
-    }
+    edits = GIVEN_A_MASK | {f"scores.masked_fill({TRIANGLE}, -torch.inf)": f"scores + {hidden}"}
     inputs = torch.randint(50, (2, 6)), torch.zeros(2, 1, 1, 6)
     report = check("Net", edits, inputs=inputs, causal=False)
     assert report.passed and "padding_leak" in having("pass", report)
@@ -117,27 +122,17 @@ def test_an_input_size_and_an_output_size_are_two_vocabularies(check):
     assert check("Net", edits).passed
 
 
-GIVEN_A_PART = """
-    class Net(nn.Module):
-        def __init__(self, encoder):
-            super().__init__()
-            self.encoder = encoder
-
-        def forward(self, ids):
-            return self.encoder(ids)
-    """
+def given_a_part(folder, source):
+    return f"{written(folder, WHOLE + dedent(source))}:Whole"
 
 
 def test_a_slip_in_the_only_builder_is_the_models_crash(tmp_path):
     source = """
     def build(vocab_size, width):
         table = nn.Embedding(vocab_size, widht)
-        return Net(table)
+        return Whole(table)
     """
-    assert (
-        "widht"
-        in having("fail", tracer.check(f"{written(tmp_path, GIVEN_A_PART + source)}:Net"))["crash"]
-    )
+    assert "widht" in having("fail", tracer.check(given_a_part(tmp_path, source)))["crash"]
 
 
 def test_a_model_is_built_as_the_first_turn_of_a_sweep_builds_it(tmp_path):
@@ -145,11 +140,11 @@ def test_a_model_is_built_as_the_first_turn_of_a_sweep_builds_it(tmp_path):
     for rows, rate in [(70, 0.1), (90, 0.2)]:
         for width in 6, 8:
             table = nn.Embedding(rows, width)
-            model = Net(table)
+            model = Whole(table)
             for batch in open("absent"):
                 model(batch).sum().backward()
     """
-    assert tracer.params(f"{written(tmp_path, GIVEN_A_PART + source)}:Net").total == 70 * 6
+    assert tracer.params(given_a_part(tmp_path, source)).total == 70 * 6
 
 
 def test_a_head_that_forward_leaves_out_when_it_pools_is_not_applied(check):
@@ -162,14 +157,14 @@ def test_a_head_that_forward_leaves_out_when_it_pools_is_not_applied(check):
 
 @pytest.mark.parametrize(
     "builder",
-    ["model = Net(nn.Embedding(ROWS, 8))", "def make(): return Net(nn.Embedding(ROWS, 8))"],
+    ["model = Whole(nn.Embedding(ROWS, 8))", "def make(): return Whole(nn.Embedding(ROWS, 8))"],
 )
 def test_a_guessed_size_is_told_and_can_be_set_though_a_builder_reads_it(tmp_path, builder):
     source = """
     words = open("absent").read()
     ROWS = len(words)
     """
-    target = f"{written(tmp_path, GIVEN_A_PART + source + builder)}:Net"
+    target = given_a_part(tmp_path, source + builder)
     assert any("tracer chose ROWS=53" in note for note in tracer.trace(target).notes)
     assert tracer.params(target, args={"ROWS": 70}).total == 70 * 8
 
