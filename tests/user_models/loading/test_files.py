@@ -119,6 +119,15 @@ def test_what_is_needed_and_cannot_run_is_no_fault_of_the_model(source, says, tm
     assert [file.name for file in tmp_path.iterdir()] == ["model.py"]
 
 
+def test_a_library_that_fails_inside_is_not_called_absent(tmp_path, monkeypatch):
+    """transformers raises such an error, with no name, when a library that it uses is broken."""
+    source = "raise ModuleNotFoundError('Could not import Bloom')"
+    monkeypatch.syspath_prepend(written(tmp_path, source, "site-packages/lens.py").parent)
+    file = written(tmp_path, "from lens import gelu\nx = gelu(torch.ones(1))", "work/model.py")
+    with pytest.raises(InputError, match="Could not import Bloom"):
+        load(f"{file}:x")
+
+
 def test_a_statement_that_never_ends_is_stopped(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "STATEMENT_SECONDS", 0.05)
     with pytest.raises(CannotTell, match="would take more than"):

@@ -16,8 +16,8 @@ def why_missing(name: str, statement: Statement, error: BaseException) -> str:
         return str(error)
     if isinstance(error, SyntaxError):
         return not_python(error, statement.file)
-    if isinstance(error, ModuleNotFoundError):
-        return f"{statement.location}: the model needs {_absent_module(error.name or name)}"
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        return f"{statement.location}: the model needs {_absent_module(error.name)}"
     if isinstance(statement.node, Definition | Import):
         return str(Crash("loading the file", error))
     return f"{statement.location}: the model needs {name}, but this line {how_it_failed(error)}"
