@@ -86,6 +86,8 @@ def _as_flag(name: str, value: object) -> str:
         return f"--no-{flag}"
     if isinstance(value, dict):
         return " ".join(f"--{flag} {key}={item}" for key, item in value.items())
+    if isinstance(value, list):
+        return f"--{flag} -- {shlex.join(value)}"
     return f"--{flag} {value}"
 
 

@@ -58,7 +58,7 @@ def describe(error: BaseException) -> str:
     """Return an exception as one line of bounded length."""
     if isinstance(error, EOFError):
         return "EOFError: it reads standard input, and there is none"
-    if isinstance(error, SystemExit):
+    if isinstance(error, SystemExit) and not isinstance(error.code, str):
         return f"SystemExit: it exits early, with status {error.code or 0}"
     text = " ".join(str(error).split())[:300]
     return f"{type(error).__name__}: {text}" if text else type(error).__name__

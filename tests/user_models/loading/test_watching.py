@@ -121,6 +121,12 @@ def test_a_long_evaluation_before_training_is_cut_short(tmp_path):
         ("open('absent.txt')", r"train.py:\d+: before its first .* raised FileNotFoundError"),
         ("torch.multiprocessing.spawn(print)", "other processes"),
         ("import os\nos._exit(3)", "exits early, with status 3"),
+        ("sys.exit('no data here')", "raised SystemExit: no data here"),
+        (
+            "import argparse\np = argparse.ArgumentParser()\n"
+            "p.add_argument('corpus')\np.parse_args()",
+            r"required: corpus\): give it its own arguments with run=\['ARGUMENTS'\]",
+        ),
         (
             "import multiprocessing\nfork = multiprocessing.get_context('fork').Process\n"
             "(p := fork(target=lambda: Net()(x).sum().backward())).start(); p.join()",

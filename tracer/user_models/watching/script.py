@@ -9,9 +9,11 @@ import os
 import signal
 import sys
 import threading
+from argparse import ArgumentParser
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from traceback import walk_tb
 from types import ModuleType
 from typing import Any, NoReturn
 from unittest.mock import patch
@@ -69,6 +71,11 @@ def _take_what_there_is(watch: Watch, file: str, error: BaseException | None) ->
         raise error
     if isinstance(error, SyntaxError):
         raise InputError(not_python(error, file))
+    if isinstance(error, SystemExit) and (complaint := _usage_error(error)):
+        raise InputError(
+            f"{file} refused its command line ({complaint}): give it its own arguments with "
+            f"{option('run', ['ARGUMENTS'])}"
+        )
     has_ended = error is None or (isinstance(error, SystemExit) and not error.code)
     calls = watch.watcher.calls
     if error and not has_ended and not (calls and calls[-1].raised):
@@ -79,6 +86,13 @@ def _take_what_there_is(watch: Watch, file: str, error: BaseException | None) ->
             f"{option('run')} and name the model, as {file}:NAME"
         )
     watch.take_last_call()
+
+
+def _usage_error(error: SystemExit) -> str | None:
+    """Return what argparse had to say, since the script's own output is discarded."""
+    frames = (frame for frame, _ in walk_tb(error.__traceback__))
+    raised = (frame for frame in frames if frame.f_code is ArgumentParser.error.__code__)
+    return next((frame.f_locals["message"] for frame in raised), None)
 
 
 def _run(script: Callable[[], None], watch: Watch) -> BaseException | None:
