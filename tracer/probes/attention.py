@@ -38,8 +38,18 @@ def weights_row(attention: RecordedAttention) -> Tensor:
     """Return the weights behind that cell: one query's, over all its keys."""
     assert attention.weights
     if attention not in _ROWS:
-        _ROWS[attention] = sources(attention.context, middle_cell(attention), attention.weights)
+        row = sources(attention.context, middle_cell(attention), attention.weights)
+        _ROWS[attention] = _one_map(row, attention.key_axis)
     return _ROWS[attention]
+
+
+def _one_map(cells: Tensor, key_axis: int) -> Tensor:
+    """Keep the first of several equal rows, since differential attention subtracts two maps."""
+    rows = cells.movedim(key_axis, -1)
+    read = rows.any(-1).nonzero()
+    if len(read) == 2 and rows[tuple(read[0])].sum() > 1:
+        rows[tuple(read[1])] = False
+    return cells
 
 
 def cells_behind(attention: RecordedAttention, weights: Tensor, operand: Op) -> Tensor:

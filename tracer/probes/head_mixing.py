@@ -67,7 +67,7 @@ def _check_split(run: Run, attention: RecordedAttention) -> bool:
         value_cells = sources(attention.context, middle_cell(attention), values)
         reads = [(keys, cells_behind(attention, weights_row(attention), keys), count)]
         if values not in keys.since_origin:  # or the scores would read its other features too
-            reads.append((values, value_cells, int(value_cells.sum())))
+            reads.append((values, value_cells, min(count, int(value_cells.sum()))))
     else:
         reads = [
             (x, cells_at(x, (0,) * (x.value.ndim - 2)), x.value.shape[-2]) for x in (keys, values)
@@ -76,7 +76,8 @@ def _check_split(run: Run, attention: RecordedAttention) -> bool:
         tokens = _tokens(run, operand, cells)
         if tokens is None or not tokens.any():
             return False
-        if (found := int(tokens.sum())) < min(count, tokens.shape[1]):
+        others = max(attention.keys - tokens.shape[1], 0)  # a prefix or a memory is no token
+        if (found := int(tokens.sum())) < min(count - others, tokens.shape[1]):
             seen = f"the {count} {name} that one query reads come from only {found} of the tokens"
             raise Bug(seen, _reshape(operand.since_origin) or operand)
     return True

@@ -15,7 +15,7 @@ from tracer.probes.attention import (
 from tracer.probes.gradients import gradient
 from tracer.probes.heads import constant, gain, rescales
 from tracer.probes.subject import Subject
-from tracer.probes.verdicts import Bug, CannotCheck, DoesNotApply
+from tracer.probes.verdicts import Bug, CannotCheck, DoesNotApply, Unusual
 from tracer.user_models.calling.arguments import parameters
 from tracer.user_models.calling.sizes import settings
 from tracer.user_models.graph.attention import RecordedAttention
@@ -42,10 +42,23 @@ def score_scale(subject: Subject) -> str:
             raise CannotCheck("its scale is its caller's, or is fixed for one width")
         done = "not scaled" if isclose(factor, 1) else f"divided by {1 / factor:.3g}"
         seen = f"the scores are {done}, but d_k is {d_k} and √{d_k} is {d_k**0.5:.3g}"
-        raise Bug(seen, attention.scores or attention.core)
+        found = Bug if _is_a_slip(subject, attention, factor, d_k) else Unusual
+        raise found(seen, attention.scores or attention.core)
     if doubt:
         raise doubt
     return "the scores are divided by √d_k"
+
+
+def _is_a_slip(subject: Subject, attention: RecordedAttention, factor: float, d_k: int) -> bool:
+    """Return whether a factor is the root of a wrong size, and no temperature or log of a length."""
+    steps = [op for end in (attention.core, attention.operands[0]) for op in end.since_origin]
+    numbers = (n for op in steps if op.name in SCALINGS for n in op.constants)
+    # If it does divide by √d_k, then only a second root of a width is a slip.
+    if any(isclose(n, d_k**power) for n in numbers for power in (0.5, -0.5)):
+        widths = (d_k, attention.entry.shape[-1], subject.call.width)
+        return any(isclose(factor**-2, d_k * n**p, rel_tol=1e-4) for n in widths for p in (1, -1))
+    size = max(factor**2, factor**-2)
+    return any(isclose(size, n, rel_tol=1e-5) for n in (round(size), d_k**0.5))
 
 
 def _is_set_from_outside(subject: Subject, factor: float) -> bool:
@@ -74,7 +87,11 @@ def _scale(attention: RecordedAttention) -> tuple[float | None, int, bool]:
     is_split = scores is not None and attention.core.origin is not scores
     is_folded = any(map(is_scaled_weight, [*queries.origin.learned, *keys.origin.learned]))
     is_capped = any(op.name == "tanh" for op in steps)
-    is_free = is_merged or is_split or is_folded or is_capped or any(map(rescales, steps))
+    is_pooled = any(op.name == "mean" or "pool" in op.name for op in keys.since_origin)
+    # Latent attention may fold the keys' projection into the queries, and so hide d_k.
+    is_absorbed = keys.origin.is_projection and keys.origin is attention.read_by(2).origin
+    is_free = is_merged or is_split or is_folded or is_capped or is_pooled or is_absorbed
+    is_free = is_free or any(map(rescales, steps))
     return factor, d_k, is_free
 
 

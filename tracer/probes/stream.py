@@ -3,13 +3,14 @@
 import math
 
 from tracer.probes.gradients import cells_at, gradient
+from tracer.probes.layers import in_layers
 from tracer.probes.run import Run, side_of
 from tracer.probes.subject import Subject
 from tracer.probes.verdicts import Bug, DoesNotApply, Unusual
 from tracer.user_models.graph.attention import RecordedAttention
 from tracer.user_models.graph.components import looks_up_tokens
 from tracer.user_models.graph.graph import Op, upstream
-from tracer.user_models.graph.operations import ACTIVATIONS, SCALINGS
+from tracer.user_models.graph.operations import ACTIVATIONS, RECURRENT, SCALINGS
 from tracer.user_models.graph.structure import Sublayer
 
 _SUMS_IN_A_LAYER = 3
@@ -23,7 +24,7 @@ def _joined(subject: Subject) -> list[Sublayer]:
 
 
 def wrong_input(subject: Subject) -> str:
-    sublayers = _joined(subject)
+    sublayers = in_layers(subject, _joined(subject))
     branches = {sublayer.output.origin: sublayer for sublayer in sublayers}
     totals = {sublayer.total for sublayer in sublayers}
     for sublayer in sublayers:
@@ -101,7 +102,9 @@ def doubled_residual(subject: Subject) -> str:
         # Designs that join two depths of the stream on purpose give the two sides weights.
         is_weighted = any(step.name in SCALINGS for step in early.since_origin)
         is_weighted |= late.origin.name == "sub"  # x + a·(f(x) − x) is a weighted mean
-        is_inside = early.origin in streams and late.origin in totals and not is_weighted
+        is_branch = any(s.name in RECURRENT or "fft" in s.name for s in late.since_origin)
+        is_inside = early.origin in streams and late.origin in totals
+        is_inside &= not (is_weighted or is_branch)
         if is_inside and _sums_between(early.origin, late.origin, totals) <= _SUMS_IN_A_LAYER:
             raise Unusual("the stream is added again to a sum that already holds it", op)
     return "the stream is added once around each sublayer"

@@ -22,6 +22,7 @@ from tracer.probes import (
     parameters,
     positions,
     scale,
+    sharing,
     stream,
     wiring,
 )
@@ -43,7 +44,7 @@ from tracer.user_models.graph.operations import FUSED, SOFTMAXES
 _PROBES: tuple[Probe, ...] = (
     parameters.unregistered_parameters,
     parameters.unused_parameters,
-    wiring.shared_layers,
+    sharing.shared_layers,
     wiring.missing_residual,
     wiring.missing_norm,
     wiring.missing_activation,
@@ -90,7 +91,7 @@ PROBES_OF_PARTS = (
 )
 DEEP_PROBES = (
     parameters.unused_parameters,
-    wiring.shared_layers,
+    sharing.shared_layers,
     wiring.missing_residual,
     wiring.missing_norm,
     wiring.missing_activation,

@@ -1,45 +1,32 @@
-"""Probes of how the sublayers are joined: residuals, norms, activations, and shared weights."""
+"""Probes of how the sublayers are joined: residuals, norms and activations."""
 
 import re
 from collections import Counter
-from dataclasses import replace
+from itertools import islice
 from math import prod
 
-from torch import nn
 from torch.nn.functional import silu
 
+from tracer.probes.layers import in_layers, sublayers_of
 from tracer.probes.run import gap, side_of
 from tracer.probes.subject import Subject
 from tracer.probes.verdicts import Bug, CannotCheck, DoesNotApply, Unusual
-from tracer.user_models.calling.sizes import settings
-from tracer.user_models.graph.attention import RecordedAttention
 from tracer.user_models.graph.graph import (
     ModuleCall,
     Op,
+    carried,
     common_calls,
     downstream,
     readers,
     upstream,
 )
 from tracer.user_models.graph.operations import ACTIVATIONS, LINEAR, SCALINGS
-from tracer.user_models.graph.structure import Structure, Sublayer
+from tracer.user_models.graph.structure import Sublayer
 
 _ACTIVATED_GATE = re.compile(r"(swi|ge|re)_?glu", re.IGNORECASE)
 _SWIGLU_STEPS = ("sigmoid", "silu", "relu", "mul", "add")
 _MOST_STREAMS = 8
 _NORM = re.compile(r"Norm(ali[sz]ation)?$")
-_SHARES = re.compile(r"shar\w*_(layer|block)|(layer|block)s?_shar|hidden_groups|loops|recurren")
-
-
-def _layers(subject: Subject) -> list[Sublayer]:
-    """Return the sublayers of a model or a layer. A lone part needs no residual or norm."""
-    sublayers = subject.structure.sublayers
-    is_layer = len({sublayer.kind for sublayer in sublayers}) > 1
-    if not subject.is_whole and not is_layer:
-        raise DoesNotApply("it is a single part, not a layer")
-    if not sublayers:
-        raise CannotCheck("found no attention and no feed-forward")
-    return sublayers
 
 
 def _counted(sublayers: list[Sublayer]) -> str:
@@ -49,14 +36,15 @@ def _counted(sublayers: list[Sublayer]) -> str:
 
 
 def missing_residual(subject: Subject) -> str:
-    sublayers = _layers(subject)
-    for own in sublayers:
-        sublayer = own if own.total else _with_its_mixture(own, subject.structure)
+    sublayers = in_layers(subject, sublayers_of(subject))
+    for sublayer in sublayers:
         if not sublayer.total:
-            if _mixes_streams(own.entry.origin, own.entry.shape[-1]) and len(own.entry.shape) == 3:
+            if _mixes_streams(sublayer):
                 raise DoesNotApply("it mixes several residual streams, as hyper-connections do")
+            if _has_a_shortcut(sublayer):
+                continue
             seen = f"the input of this {sublayer.kind} is never added to its output"
-            raise Bug(seen, _call_site(own, sublayers))
+            raise Bug(seen, _call_site(sublayer, sublayers))
         around = sublayer.addends[0]
         if around.origin.learns and not around.learns:
             seen = f"the residual around this {sublayer.kind} is detached, so no gradient takes it"
@@ -67,17 +55,29 @@ def missing_residual(subject: Subject) -> str:
     return f"a residual goes around {_counted(sublayers)}"
 
 
-def _mixes_streams(op: Op, width: int) -> bool:
-    """Return whether a product sums over a short axis that lies beside a stream's usual three."""
+def _mixes_streams(sublayer: Sublayer) -> bool:
+    """Return whether it reads a mix of several streams, or of the earlier sublayers' outputs.
+
+    Those lie on a short axis beside a stream's usual three.
+    """
+    entry, op = sublayer.entry, sublayer.entry.origin
     is_short = op.product is not None and prod(op.product.summed) <= _MOST_STREAMS
-    return is_short and any(len(f.shape) == 4 and f.shape[-1] == width for f in op.inputs)
+    is_mixed = is_short and any(
+        len(f.shape) == 4 and f.shape[-1] == entry.shape[-1] for f in op.inputs
+    )
+    is_stacked = any(op.name == "stack" for op in upstream(entry, lambda op: op.is_residual))
+    joins_a_stack = any(user.name == "stack" for user in sublayer.output.users)
+    return len(entry.shape) == 3 and (is_mixed or (is_stacked and joins_a_stack))
 
 
-def _with_its_mixture(sublayer: Sublayer, structure: Structure) -> Sublayer:
-    """Return an expert as far as its mixture's output, which one more product may make."""
-    calls = (mixture.call for mixture in structure.mixtures)
-    ends = (end for call in calls if call in sublayer.output.calls for end in call.outputs)
-    return replace(sublayer, output=next(ends, sublayer.output))
+def _has_a_shortcut(sublayer: Sublayer) -> bool:
+    """Return whether its input joins its output by `cat`, or is added through a projection."""
+    stream = list(carried(sublayer.entry.origin))
+    own = {*sublayer.openings, *(op for head in sublayer.heads for op in head.projections)}
+    shortcuts = [op for op in readers(stream) if op.is_projection and op not in own]
+    around = {"cat": set(stream), "add": {op for start in shortcuts for op in carried(start)}}
+    after = islice(carried(sublayer.output), 1, None)
+    return any(around.get(op.name, set()).intersection(op.inputs) for op in after)
 
 
 def _call_site(sublayer: Sublayer, sublayers: list[Sublayer]) -> Op | ModuleCall:
@@ -124,7 +124,7 @@ def _skips_from_norm(subject: Subject, sublayer: Sublayer) -> bool:
 
 
 def missing_norm(subject: Subject) -> str:
-    sublayers = _layers(subject)
+    sublayers = in_layers(subject, sublayers_of(subject))
     for sublayer in sublayers:
         if not _is_normed(subject, sublayer):
             if _starts_switched_off(subject, sublayer):
@@ -163,7 +163,8 @@ def _idle_norms(subject: Subject) -> list[str]:
 
 def _is_normed(subject: Subject, sublayer: Sublayer) -> bool:
     if not sublayer.total:
-        return bool(sublayer.entry.last_norm or _post_norm(sublayer.output))
+        ends = (sublayer.output, *readers(carried(sublayer.output)))  # as in `linear(cat(x, y))`
+        return bool(sublayer.entry.last_norm) or any(map(_post_norm, ends))
     is_normed = _has_own_norm(sublayer) or bool(_post_norm(sublayer.total))
     # The embedding's norm may serve the first of several layers, as in ModernBERT.
     first, *later = subject.structure.attention_sublayers or [sublayer]
@@ -177,10 +178,11 @@ def missing_activation(subject: Subject) -> str:
         refusal = CannotCheck if subject.is_whole else DoesNotApply
         raise refusal("found no feed-forward")
     bilinear = []
-    for feed_forward in feed_forwards:
+    for feed_forward in in_layers(subject, feed_forwards, to_the_sum=False):
         hidden = upstream(feed_forward.output.inputs[0], lambda op: op.is_product)
-        is_adapter = feed_forward.growth < 1  # a low-rank pair, which is meant to be linear
-        if not is_adapter and all(op.is_product or is_linear(op) for op in hidden):
+        # A low-rank pair is meant to be linear, and a gated unit has its activation further on.
+        needs_one = feed_forward.growth >= 1 and not _opens_a_gate(feed_forward)
+        if needs_one and all(op.is_product or is_linear(op) for op in hidden):
             seen = "no activation is applied between the feed-forward's projections"
             if not _may_be_bilinear(feed_forward, hidden):
                 raise Bug(seen, feed_forward.output)
@@ -192,6 +194,14 @@ def missing_activation(subject: Subject) -> str:
         cure = "A bilinear layer needs none. For SwiGLU or GEGLU, apply one to the gate."
         raise Unusual(seen, bilinear[0].output, cure)
     return f"there is an activation in {_counted(feed_forwards)}"
+
+
+def _opens_a_gate(feed_forward: Sublayer) -> bool:
+    """Return whether its last projection is one factor of a gated unit, as in `SwiGLU(up(x))`."""
+    hidden = feed_forward.output.inputs[0].origin
+    after = downstream(feed_forward.output, lambda op: op.is_product or op.is_residual)
+    gates = (op.products for op in after if op.name == "mul" and len(op.products) > 1)
+    return any(all(op.inputs[0].origin is hidden for op in factors) for factors in gates)
 
 
 def _check_swiglu(feed_forward: Sublayer, hidden: list[Op]) -> None:
@@ -229,65 +239,3 @@ def is_linear(op: Op) -> bool:
     is_square = len(op.inputs) > len(set(op.inputs))
     is_gated = any(operand.is_choice for operand in op.operands)
     return (op.name in LINEAR or "dropout" in op.name) and not is_square and not is_gated
-
-
-def _identity(weight: Op) -> object:
-    """Return a key for a weight. It has the values, since slices of one parameter differ."""
-    return weight.weights, float(weight.value.detach().sum())
-
-
-def shared_layers(subject: Subject) -> str:
-    listed = _listed_twice(subject.module)
-    _check_within_attentions(subject.structure, listed)
-    sublayers = _layers(subject)
-    kinds = {op: own.kind for own in sublayers for op in (*own.openings, own.output)}
-    projections = [op for op in subject.structure.ops if op.is_projection]
-    suspects = [
-        op for op in projections if op in kinds or any(c.module in listed for c in op.calls)
-    ]
-    if again := _second_use(suspects):
-        if _shares_by_design(subject):
-            raise DoesNotApply("its settings say that it shares its layers")
-        raise Bug(f"this {kinds.get(again, 'block')} runs twice with the same weights", again)
-    gained = [op for norm in subject.structure.norms for op in norm.ops if op.learned]
-    if (again := _second_use(gained)) and not _shares_by_design(subject):
-        cure = "Give each sublayer a norm of its own."
-        raise Unusual("one norm's weights serve in two places", again, cure)
-    return "every sublayer has weights of its own"
-
-
-def _listed_twice(model: nn.Module) -> set[nn.Module]:
-    """Return the modules that stand more than once in one list, as `[block] * n` has them."""
-    counts = (Counter(filter(None, holder._modules.values())) for holder in model.modules())
-    return {part for own in counts for part, count in own.items() if count > 1}
-
-
-def _second_use(ops: list[Op]) -> Op | None:
-    """Return the first operation that applies a weight to what was made with that weight."""
-    firsts: dict[object, Op] = {}
-    for op in (op for op in ops if op.learned):
-        first = firsts.setdefault(_identity(op.learned[0]), op)
-        if first.ancestors != op.ancestors and not first.ancestors & ~op.ancestors:
-            return op
-    return None
-
-
-def _check_within_attentions(structure: Structure, listed: set[nn.Module]) -> None:
-    queries: dict[object, RecordedAttention] = {}
-    for head, output in structure.outputs.items():
-        # A loop over the examples uses each head's weights again, but on other data.
-        is_listed = any(call.module in listed for call in head.first.calls)
-        read = None if is_listed else float(head.entry.value.detach().sum())
-        key = output, read, *map(_identity, head.first.learned)
-        if head.first.learned and queries.setdefault(key, head).first is not head.first:
-            raise Bug("one head's weights serve for all the heads", head.first)
-        # Some designs share Q's weights with K, but none with V as well.
-        projections = {op for operand in head.operands if (op := operand.projection)}
-        if len(projections) == 3 and len({_identity(op.learned[0]) for op in projections}) == 1:
-            raise Bug("Q, K and V are all made with the same weights", head.first)
-
-
-def _shares_by_design(subject: Subject) -> bool:
-    stated = settings(subject.module).items()
-    switched_on = (key for key, value in stated if isinstance(value, int | str) and value)
-    return bool(_SHARES.search(" ".join(switched_on)))

@@ -103,7 +103,10 @@ def find_attention(op: Op) -> RecordedAttention | None:
         return None
     if not (data_products := [other for other in op.products if other.is_data_product]):
         return None
-    scores, after = min(data_products, key=by_index), list(carried(op))
+    # Residual attention adds the scores of earlier layers, which this layer's are made from.
+    latest = max(data_products, key=by_index)
+    own = (p for p in data_products if p is latest or p.ancestors & ~latest.ancestors)
+    scores, after = min(own, key=by_index), list(carried(op))
     context = next((other for other in readers(after) if other.is_data_product), None)
     if not context or not context.product or all(factor in after for factor in context.factors):
         return None

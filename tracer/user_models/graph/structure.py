@@ -38,16 +38,16 @@ class Sublayer:
     def entry(self) -> Op:
         """What it reads. Queries of low rank come through two projections.
 
-        A short convolution may stand before any sublayer, with a residual of its own.
+        A short convolution may stand before any sublayer, with a residual of its own, and a
+        condition may scale and shift its input, as in a DiT.
         """
         entry = self.first.inputs[0]
         sides = entry.origin.inputs if entry.origin.name == "add" else ()
         ahead = [op.origin for op in sides if op.origin.name == "conv1d"]
         ahead += [entry.origin] if self.heads and entry.origin.is_projection else []
-        for above in (op.inputs[0] for op in ahead):
-            if not _residual_sum(entry, self.output) and _residual_sum(above, self.output):
-                return above
-        return entry
+        behind = upstream(entry, lambda op: op.is_product or op.normalises or op.is_residual)
+        above = [op.inputs[0] for op in ahead] + [op for op in behind[::-1] if not op.is_residual]
+        return next((op for op in (entry, *above) if _residual_sum(op, self.output)), entry)
 
     @cached_property
     def total(self) -> Op | None:
@@ -188,7 +188,8 @@ def _residual_sum(entry: Op, output: Op) -> Op | None:
     through: set[Op] = set()
     for op in carried(output):
         others = (source for source in op.inputs if source not in through)
-        if through and any(_carries(entry.origin, source) for source in others):
+        may_join = through and op.name != "cat"
+        if may_join and any(_carries(entry.origin, source) for source in others):
             return None if op.name in SCALINGS else op  # a product of the two is a gate
         through.add(op)
     return None
@@ -223,12 +224,13 @@ def _second_projection(entry: Op, first: Op) -> Op | None:
 def _openings(last: Op, taken: set[Op], routers: set[Op]) -> list[Op]:
     """Return the projections that open the feed-forward that `last` closes, if it closes one."""
     ups = sorted(set(last.inputs[0].products) - routers, key=by_index)
-    for _ in range(2):  # there may be one more hidden layer
+    for _ in range(4):  # there may be more hidden layers
         if not all(op.is_projection and op not in taken for op in ups):
             break
         if all(op.inputs[0].shape == last.shape for op in ups):
             return ups
-        ups = list(ups[0].inputs[0].products) if len(ups) == 1 else []
+        read = {op.inputs[0].products for op in ups}
+        ups = list(*read) if len(read) == 1 else []
     return []
 
 

@@ -1,0 +1,111 @@
+"""Rare but right designs pass, and the bug that each one resembles still fails."""
+
+# ruff: noqa: E501 (one edit a line)
+
+import pytest
+
+import tracer
+from tests.probes.edits import MODELS
+
+ATTENDS, FEEDS = "x + self.attention(self.norm1(x))", "x + self.mlp(self.norm2(x))"
+EMBEDS = "self.tokens(ids) + self.places(torch.arange(ids.size(1)))"
+SCALE, MERGES = "/ q.size(-1) ** 0.5", "context.transpose(1, 2).flatten(2)"
+ENCODER = {"masked = True": "masked = False", "class GPT": "class Classifier"}
+NO_SUM = {ATTENDS: "self.attention(self.norm1(x))"}
+NO_FEED_SUM = {FEEDS: "self.mlp(self.norm2(x))"}
+NO_ACTIVATION = {"F.gelu(": "("}
+BAD_MERGE = {MERGES: "context.reshape(x.shape)"}
+
+
+def adding(where, line):
+    """Return the edit that adds a line to the `__init__` of one class."""
+    last = {
+        "attention": "self.out = nn.Linear(d, d)",
+        "mlp": "nn.Linear(4 * d, d)",
+        "block": "self.mlp = MLP(d)",
+        "model": "self.norm = nn.LayerNorm(d)",
+    }[where]
+    return {last: f"{last}; {line}"}
+
+
+JOINED = adding("block", "self.join = nn.Linear(2 * d, d)") | {
+    f"x = {ATTENDS}": "x = self.norm1(self.join(torch.cat([x, self.attention(x)], -1)))",
+}
+JOINED_AND_ADDED = adding("attention", "self.out = nn.Linear(2 * d, d)") | {MERGES: f"torch.cat([x, {MERGES}], -1)"}  # fmt: skip
+SHORTCUT = adding("block", "self.skip = nn.Linear(d, d)") | {FEEDS: "self.skip(x) + self.mlp(self.norm2(x))"}  # fmt: skip
+STEM = adding("model", "self.stem = MLP(d)") | {EMBEDS: f"self.stem({EMBEDS})"}
+POOLED = ENCODER | adding("model", "self.pool = Attention(d, heads, False)") | {"x.mean(1)": "self.pool(x)[:, 0]"}  # fmt: skip
+ADAPTER = adding("block", "self.adapter = MLP(d)") | {"return x\n": "return x + self.adapter(x)\n"}
+DEEP_MLP = adding("mlp", "self.more = nn.Sequential(*(part for _ in 'ab' for part in (nn.Linear(4 * d, 4 * d), nn.GELU())))") | {"F.gelu(self.up(x))": "self.more(F.gelu(self.up(x)))"}  # fmt: skip
+GATED_LATER = adding("mlp", "self.a, self.b = nn.Linear(4 * d, d), nn.Linear(4 * d, d); self.down = nn.Linear(d, d)") | {"F.gelu(self.up(x))": "F.silu(self.a(h := self.up(x))) * self.b(h)"}  # fmt: skip
+MODULATED = adding("block", "self.shift = nn.Linear(d, d)") | {
+    "self.mlp(self.norm2(x))": "self.mlp(self.norm2(x) * (1 + (c := self.shift(x[:, :1]))) + c)",
+}
+DIFFERENTIAL = {"weights @ v": "(weights[:, ::2] - 0.5 * weights[:, 1::2]) @ v.unflatten(1, (-1, 2)).transpose(2, 3).flatten(3)"}  # fmt: skip
+PREFIX = adding("attention", "self.prefix = nn.Parameter(torch.randn(2, 1, heads, 3, d // heads))") | {
+    "        scores = q": "        k, v = (torch.cat([p.expand(len(x), -1, -1, -1), t], 2) for p, t in zip(self.prefix, (k, v)))\n        scores = q",
+    ".tril()": ".tril(3)",
+}  # fmt: skip
+REALFORMER = ENCODER | {
+    "class Attention": "EARLIER = []\n\n\nclass Attention",
+    "        weights = ": "        scores = scores + EARLIER.pop() if EARLIER else scores\n        EARLIER.append(scores)\n        weights = ",
+    "        for block": "        EARLIER.clear()\n        for block",
+}
+POOLED_KEYS = ENCODER | {"        scores = q": "        k, v = (F.avg_pool2d(t, (2, 1)) for t in (k, v))\n        scores = q"}  # fmt: skip
+OVER_DEPTH = adding("block", "self.query = nn.Parameter(torch.randn(d))") | {
+    f"x = {ATTENDS}": "x = [*x, self.attention(self.norm1(mixed(x, self.query)))]",
+    f"x = {FEEDS}": "x = [*x, self.mlp(self.norm2(mixed(x, self.query)))]",
+    EMBEDS: f"[{EMBEDS}]",
+    "self.norm(x)": "self.norm(mixed(x, 1))",
+    "class Block": "def mixed(outputs, query):\n    all = torch.stack(outputs)\n    return ((all * query).sum(-1, keepdim=True).softmax(0) * all).sum(0)\n\n\nclass Block",
+}
+LATENT = adding("attention", "self.q, self.k, self.v = nn.Linear(d, 10 * heads), nn.Linear(d, 10), nn.Linear(10, d)") | {
+    "self.split(self.k(x)), self.split(self.v(x))": "(latent := self.k(x))[:, None], self.split(self.v(latent))",
+    SCALE: "/ v.size(-1) ** 0.5",
+}  # fmt: skip
+FOURIER = ENCODER | {f"x = {FEEDS}": f"x = x + torch.fft.fft2({FEEDS}).real"}
+
+DESIGNS = {
+    "cat and a linear layer": (JOINED, [], {"[x, self.attention(x)]": "[self.attention(x)] * 2"}, "missing_residual"),
+    "cat inside the branch": (JOINED_AND_ADDED, [], {"self.attention(self.norm1(x))": "self.attention(x)"}, "missing_norm"),
+    "a projected shortcut": (SHORTCUT, [], NO_SUM, "missing_residual"),
+    "an MLP before the layers": (STEM, [], NO_FEED_SUM, "missing_residual"),
+    "pooling by attention": (POOLED, [], NO_SUM, "missing_residual"),
+    "an MLP after each layer": (ADAPTER, [], {"self.mlp(self.norm2(x))": "self.mlp(x)"}, "missing_norm"),
+    "a deep feed-forward": (DEEP_MLP, [], NO_FEED_SUM, "missing_residual"),
+    "a gate after a projection": (GATED_LATER, [], NO_FEED_SUM, "missing_residual"),
+    "a modulated input": (MODULATED, [], {"x + self.mlp(": "self.mlp("}, "missing_residual"),
+    "a scale by the log of the length": (ENCODER | {SCALE: f"{SCALE} * math.log(x.size(1))", "import torch\n": "import math, torch\n"}, ["score_scale"], {"math.log(x.size(1))": "q.size(-1) ** 0.5"}, "score_scale"),
+    "a temperature": ({SCALE: f"{SCALE} / 0.7"}, ["score_scale"], {"/ 0.7": SCALE}, "score_scale"),
+    "differential attention": (DIFFERENTIAL, [], {"softmax(-1)": "softmax(-2)"}, "softmax_axis"),
+    "learned keys ahead of the tokens": (PREFIX, [], BAD_MERGE, "head_mixing"),
+    "scores that are added across layers": (REALFORMER, [], {SCALE: ""}, "score_scale"),
+    "pooled keys": (POOLED_KEYS, [], BAD_MERGE, "head_mixing"),
+    "attention over the earlier sublayers": (OVER_DEPTH, [], NO_ACTIVATION, "missing_activation"),
+    "keys that stay latent": (LATENT, [], BAD_MERGE, "head_mixing"),
+    "a Fourier mixer": (FOURIER, [], NO_SUM, "missing_residual"),
+}  # fmt: skip
+
+
+def flagged(folder, *edits):
+    source = (MODELS / "plain.py").read_text()
+    for old, new in (edit for some in edits for edit in some.items()):
+        assert old in source
+        source = source.replace(old, new)
+    (folder / "model.py").write_text(source)
+    report = tracer.check(f"{folder}/model.py:{'GPT' if 'class GPT' in source else 'Classifier'}")
+    return {r.name: (r.status, r.message) for r in report.results if r.status in ("fail", "warn")}
+
+
+@pytest.mark.parametrize("name", DESIGNS)
+def test_a_right_design_does_not_fail(name, tmp_path):
+    design, warnings, _, _ = DESIGNS[name]
+    found = flagged(tmp_path, design)
+    assert {probe: status for probe, (status, _) in found.items()} == dict.fromkeys(warnings, "warn"), found  # fmt: skip
+
+
+@pytest.mark.parametrize("name", DESIGNS)
+def test_its_slip_fails(name, tmp_path):
+    design, _, slip, probe = DESIGNS[name]
+    found = flagged(tmp_path, design, slip)
+    assert found.get(probe, "-")[0] == "fail", found
