@@ -64,8 +64,29 @@ LATENT = adding("attention", "self.q, self.k, self.v = nn.Linear(d, 10 * heads),
     SCALE: "/ v.size(-1) ** 0.5",
 }  # fmt: skip
 FOURIER = ENCODER | {f"x = {FEEDS}": f"x = x + torch.fft.fft2({FEEDS}).real"}
+GROWING = adding("attention", "self.past = None") | {
+    "        scores = q": "        if not self.training:\n            k, v = self.past = (k, v) if self.past is None else [torch.cat(both, 2) for both in zip(self.past, (k, v))]\n        scores = q",
+}  # fmt: skip
+LAST_LINE = "x.mean(1))\n"
+FOR_A_LOSS = adding("model", "self.scale = nn.Parameter(torch.ones(1))") | {
+    LAST_LINE: f"{LAST_LINE}\n\ndef step(model, ids):\n    return model(ids).mean() * model.scale.exp()\n",
+}  # fmt: skip
+FOR_A_METHOD = adding("model", "self.judge = nn.Linear(d, 1)") | {
+    LAST_LINE: f"{LAST_LINE}\n    def reward(self, x):\n        return self.judge(x)\n",
+}  # fmt: skip
+FOR_A_LAYERS_METHOD = adding("mlp", "self.judge = nn.Linear(d, 1)") | {
+    "self.up(x)))\n": "self.up(x)))\n\n    def reward(self, x):\n        return self.judge(x)\n",
+}  # fmt: skip
+SWISH = {"class MLP": "class SwiGLU", "MLP(d)": "SwiGLU(d)", "F.gelu(self.up(x))": "self.up(x) * torch.sigmoid(self.up(x))"}  # fmt: skip
+GATED_SWISH = SWISH | adding("mlp", "self.gate = nn.Linear(d, 4 * d)") | {"sigmoid(self.up(x))": "sigmoid(self.up(x)) * self.gate(x)"}  # fmt: skip
 
 DESIGNS = {
+    "a cache that grows at every call": (GROWING, ["dropout_in_eval"], {"softmax(-1)": "softmax(-1); weights = F.dropout(weights)"}, "dropout_in_eval"),
+    "a weight for a script's loss": (FOR_A_LOSS, [], {"return model(ids).mean() * model.scale.exp()": "print(model.scale)"}, "unused_parameters"),
+    "a head for another method": (FOR_A_METHOD, [], {"return self.judge(x)": "nn.init.ones_(self.judge.weight); return self.judge.parameters()"}, "unused_parameters"),
+    "a weight for a layer's other method": (FOR_A_LAYERS_METHOD, ["unused_parameters"], {"def reward": "def reset_parameters"}, "unused_parameters"),
+    "a swish that projects twice": (SWISH, [], {"torch.sigmoid(": "("}, "missing_activation"),
+    "a gated swish that projects twice": (GATED_SWISH, [], {"self.up(x) * torch": "torch"}, "missing_activation"),
     "cat and a linear layer": (JOINED, [], {"[x, self.attention(x)]": "[self.attention(x)] * 2"}, "missing_residual"),
     "cat inside the branch": (JOINED_AND_ADDED, [], {"self.attention(self.norm1(x))": "self.attention(x)"}, "missing_norm"),
     "a projected shortcut": (SHORTCUT, [], NO_SUM, "missing_residual"),
@@ -109,3 +130,31 @@ def test_its_slip_fails(name, tmp_path):
     design, _, slip, probe = DESIGNS[name]
     found = flagged(tmp_path, design, slip)
     assert found.get(probe, "-")[0] == "fail", found
+
+
+SPEECH = """
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+class Speaker(nn.Module):
+    def __init__(self, vocab=40, n_mels=20, d=32):
+        super().__init__()
+        self.tokens, self.places = nn.Embedding(vocab, d), nn.Embedding(64, d)
+        self.prenet, self.head = nn.Linear(n_mels, d), nn.Linear(d, n_mels)
+        self.core = nn.Transformer(d, 4, 1, 1, 64, batch_first=True)
+
+    def forward(self, src, tgt):
+        text, frames = self.tokens(src), self.prenet(tgt).relu()
+        STUCK
+        text, frames = (x + self.places(torch.arange(x.size(1))) for x in (text, frames))
+        future = self.core.generate_square_subsequent_mask(tgt.size(1))
+        return self.head(self.core(text, frames, tgt_mask=future))
+"""
+
+
+@pytest.mark.parametrize(("side", "status"), [("frames", "warn"), ("text", "fail")])
+def test_only_a_prenet_may_keep_its_dropout_on(side, status, tmp_path):
+    (tmp_path / "model.py").write_text(SPEECH.replace("STUCK", f"{side} = F.dropout({side})"))
+    report = tracer.check(f"{tmp_path}/model.py:Speaker")
+    assert {r.name: r.status for r in report.results}["dropout_in_eval"] == status

@@ -145,6 +145,8 @@ def test_a_token_that_is_never_fed_back(tmp_path):
         (NO_IGNORE | {"(rows, True)": "(rows, True, -100)"}, {}),
         ({"ignore_index=PAD": "reduction='none'"}, {}),
         ({"        self.model.eval()\n": ""}, {"dropout_in_eval": "warn"}),
+        ({"self.model.eval()": "# self.model.eval()"}, {"dropout_in_eval": "warn"}),
+        ({"        self.model.eval()\n": "", "class Trainer:": "class Base: ...\nclass Trainer(Base):"}, {}),
         ({"        self.model.eval()\n": "", "64, 0.1": "64, 0.0"}, {}),
     ],
 )  # fmt: skip

@@ -8,6 +8,7 @@ from types import MethodType
 
 from torch import Tensor
 
+from tracer.probes.kept_state import starting_afresh
 from tracer.probes.one_token import after_a_past
 from tracer.user_models.calling.call import Call, Inputs
 from tracer.user_models.calling.construct import Built
@@ -23,7 +24,7 @@ def fit_to_probe(built: Built, call: Call) -> Call:
             # This takes `no_grad` or `inference_mode` off it.
             vars(call.module)["forward"] = MethodType(inspect.unwrap(forward), call.module)
         call = replace(call, warm_up=call.warm_up or _with_buffers_of_its_own)
-    return after_a_past(built, call)
+    return starting_afresh(after_a_past(built, call))
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from tracer.errors import InputError
+from tracer.probes.kept_state import starts_afresh
 from tracer.probes.verdicts import Bug, CannotCheck, Unusual
 from tracer.user_models.calling import blame
 from tracer.user_models.calling.call import Call, Inputs, has_no_matrix
@@ -70,7 +71,7 @@ def _check_vocabularies(built: Built, call: Call, scored: int) -> None:
 
 
 def _keeps_a_cache(call: Call) -> bool:
-    return "zero" in call.roles.values() or bool(call.warm_up)
+    return "zero" in call.roles.values() or (bool(call.warm_up) and not starts_afresh(call))
 
 
 def _refuses(built: Built, call: Call, inputs: Inputs) -> bool:

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from tracer.probes.gradients import sources
+from tracer.probes.other_readers import other_reader
 from tracer.probes.run import Run
 from tracer.probes.subject import Subject
-from tracer.probes.verdicts import Bug, CannotCheck, DoesNotApply
+from tracer.probes.verdicts import Bug, CannotCheck, DoesNotApply, Unusual
 from tracer.tracing.tree import is_under
 from tracer.user_models.calling.arguments import parameters
 from tracer.user_models.calling.conventions import HEADS, is_named
@@ -22,6 +23,7 @@ from tracer.user_models.calling.results import floats
 from tracer.user_models.failure import is_users, location_of
 from tracer.user_models.graph.graph import ModuleCall, Op
 from tracer.user_models.graph.operations import CHOICES
+from tracer.user_models.loading.excerpts import Place
 from tracer.user_models.preserve import tensors
 from tracer.user_models.watching.watcher import autograd_nodes
 
@@ -103,10 +105,30 @@ def unused_parameters(subject: Subject) -> str:
         tables = [path for path, part in subject.parts.items() if isinstance(part, nn.Embedding)]
         unused = [name for name in unused if name.rpartition(".")[0] not in tables]
     if unused := [name for name in unused if not _is_for_another_call(subject, name)]:
-        at = _where_made(subject, unused[0]) or _owner(subject, unused[0])
-        raise Bug(f"no gradient reaches {listed(unused)}", at)
+        _check_other_readers(subject, unused)
     _check_fused_projections(subject.base)
     return "a gradient reaches every parameter that this call is meant to use"
+
+
+def _check_other_readers(subject: Subject, unused: list[str]) -> None:
+    """Raise unless a script, or another of the model's own methods, uses each of these weights.
+
+    If only a layer's other method does, its `forward` may have forgotten it, and that warns.
+    """
+    parts = {name: _idle_part(subject, name) for name in unused}
+    readers = {part: _reader(subject, part) for part in set(parts.values())}
+    if unread := [name for name in unused if not readers[parts[name]]]:
+        at = _where_made(subject, unread[0]) or _owner(subject, unread[0])
+        raise Bug(f"no gradient reaches {listed(unread)}", at)
+    for part in parts.values():
+        if "." in part and (place := readers[part]):
+            raise Unusual(f"`{place.name}` uses {part}, but `forward` doesn't", place.location)
+
+
+def _reader(subject: Subject, part: str) -> Place | None:
+    path, _, attribute = part.rpartition(".")
+    owner = subject.parts.get(path)
+    return None if owner is None or not part else other_reader(subject.module, owner, attribute)
 
 
 def _idle_part(subject: Subject, name: str) -> str:

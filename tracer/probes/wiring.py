@@ -212,7 +212,8 @@ def _check_swiglu(feed_forward: Sublayer, hidden: list[Op]) -> None:
     if "swiglu" in names and is_usual and len(feed_forward.openings) == 2:
         a, b = (op.value.detach() for op in feed_forward.openings)
         made = feed_forward.output.inputs[0].value
-        if a.shape == b.shape == made.shape and gap(made, silu(a) * b) and gap(made, silu(b) * a):
+        is_pair = a.shape == b.shape == made.shape and gap(a, b)  # a swish may project twice
+        if is_pair and gap(made, silu(a) * b) and gap(made, silu(b) * a):
             cure = "Write `w2(silu(w1(x)) * w3(x))`, where silu(a) is `a * sigmoid(a)`."
             seen = "the hidden layer is not the SiLU of one projection times the other"
             raise Bug(seen, feed_forward.output.inputs[0], cure)
