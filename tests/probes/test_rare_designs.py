@@ -35,7 +35,7 @@ JOINED_AND_ADDED = adding("attention", "self.out = nn.Linear(2 * d, d)") | {MERG
 SHORTCUT = adding("block", "self.skip = nn.Linear(d, d)") | {FEEDS: "self.skip(x) + self.mlp(self.norm2(x))"}  # fmt: skip
 STEM = adding("model", "self.stem = MLP(d)") | {EMBEDS: f"self.stem({EMBEDS})"}
 POOLED = ENCODER | adding("model", "self.pool = Attention(d, heads, False)") | {"x.mean(1)": "self.pool(x)[:, 0]"}  # fmt: skip
-ADAPTER = adding("block", "self.adapter = MLP(d)") | {"return x\n": "return x + self.adapter(x)\n"}
+ADAPTER = adding("block", "self.adapter = MLP(d)") | {"return x ": "return x + self.adapter(x) "}
 DEEP_MLP = adding("mlp", "self.more = nn.Sequential(*(part for _ in 'ab' for part in (nn.Linear(4 * d, 4 * d), nn.GELU())))") | {"F.gelu(self.up(x))": "self.more(F.gelu(self.up(x)))"}  # fmt: skip
 GATED_LATER = adding("mlp", "self.a, self.b = nn.Linear(4 * d, d), nn.Linear(4 * d, d); self.down = nn.Linear(d, d)") | {"F.gelu(self.up(x))": "F.silu(self.a(h := self.up(x))) * self.b(h)"}  # fmt: skip
 MODULATED = adding("block", "self.shift = nn.Linear(d, d)") | {

@@ -50,7 +50,7 @@ def score_scale(subject: Subject) -> str:
 
 
 def _is_a_slip(subject: Subject, attention: RecordedAttention, factor: float, d_k: int) -> bool:
-    """Return whether a factor is the root of a wrong size, and no temperature or log of a length."""
+    """Return whether a factor is the root of a wrong size, unlike a temperature or a log."""
     steps = [op for end in (attention.core, attention.operands[0]) for op in end.since_origin]
     numbers = (n for op in steps if op.name in SCALINGS for n in op.constants)
     # If it does divide by √d_k, then only a second root of a width is a slip.

@@ -44,7 +44,7 @@ class Block(nn.Module):
     def forward(self, x):
         x = x + self.attention(self.norm1(x))
         x = x + self.mlp(self.norm2(x))
-        return x
+        return x  # noqa: RET504 (each sum is a line for the tests to edit)
 
 
 class GPT(nn.Module):
