@@ -79,8 +79,11 @@ FOR_A_LAYERS_METHOD = adding("mlp", "self.judge = nn.Linear(d, 1)") | {
 }  # fmt: skip
 SWISH = {"class MLP": "class SwiGLU", "MLP(d)": "SwiGLU(d)", "F.gelu(self.up(x))": "self.up(x) * torch.sigmoid(self.up(x))"}  # fmt: skip
 GATED_SWISH = SWISH | adding("mlp", "self.gate = nn.Linear(d, 4 * d)") | {"sigmoid(self.up(x))": "sigmoid(self.up(x)) * self.gate(x)"}  # fmt: skip
+LOOPED = {"for _ in range(layers))": "for _ in range(1))", "for block in self.blocks:": "for block in (self.blocks[0] for _ in range(3)):"}  # fmt: skip
 
 DESIGNS = {
+    "one layer in a loop": (LOOPED, ["shared_layers"], {"range(1)": "range(2)"}, "shared_layers"),
+    "a scale that is fixed for its own width": ({SCALE: "/ 8", "d_model=32": "d_model=256"}, ["score_scale"], {"/ 8": "/ x.size(-1) ** 0.5"}, "score_scale"),
     "a cache that grows at every call": (GROWING, ["dropout_in_eval"], {"softmax(-1)": "softmax(-1); weights = F.dropout(weights)"}, "dropout_in_eval"),
     "a weight for a script's loss": (FOR_A_LOSS, [], {"return model(ids).mean() * model.scale.exp()": "print(model.scale)"}, "unused_parameters"),
     "a head for another method": (FOR_A_METHOD, [], {"return self.judge(x)": "nn.init.ones_(self.judge.weight); return self.judge.parameters()"}, "unused_parameters"),
@@ -108,13 +111,15 @@ DESIGNS = {
 }  # fmt: skip
 
 
-def flagged(folder, *edits):
+def flagged(folder, *edits, **stated):
     source = (MODELS / "plain.py").read_text()
     for old, new in (edit for some in edits for edit in some.items()):
         assert old in source
         source = source.replace(old, new)
     (folder / "model.py").write_text(source)
-    report = tracer.check(f"{folder}/model.py:{'GPT' if 'class GPT' in source else 'Classifier'}")
+    report = tracer.check(
+        f"{folder}/model.py:{'GPT' if 'class GPT' in source else 'Classifier'}", **stated
+    )
     return {r.name: (r.status, r.message) for r in report.results if r.status in ("fail", "warn")}
 
 
@@ -130,6 +135,40 @@ def test_its_slip_fails(name, tmp_path):
     design, _, slip, probe = DESIGNS[name]
     found = flagged(tmp_path, design, slip)
     assert found.get(probe, "-")[0] == "fail", found
+
+
+SLICED_EXPERTS = adding("mlp", "self.router, self.capacity_factor = nn.Linear(d, 3), 0.5") | {
+    "self.up, self.down = nn.Linear(d, 4 * d), nn.Linear(4 * d, d)": "self.experts = nn.ModuleList(nn.Sequential(nn.Linear(d, 4 * d), nn.GELU(), nn.Linear(4 * d, d)) for _ in range(3))",
+    "return self.down(F.gelu(self.up(x)))": """rows = x.flatten(0, 1)
+        shares, chosen = self.router(rows).softmax(-1).topk(1)
+        made = torch.zeros_like(rows)
+        for number, expert in enumerate(self.experts):
+            taken = (chosen[:, 0] == number).nonzero()[: int(self.capacity_factor * len(rows) / 3), 0]
+            made[taken] = expert(rows[taken]) * shares[taken]
+        return made.view_as(x)""",
+}  # fmt: skip
+
+
+def test_experts_may_drop_the_tokens_past_their_capacity(tmp_path):
+    assert not flagged(tmp_path, SLICED_EXPERTS)
+    assert flagged(tmp_path, SLICED_EXPERTS, {".tril()": ".tril(1)"})["future_leak"][0] == "fail"
+
+
+def test_a_fixed_scale_fails_at_a_width_that_is_stated(tmp_path):
+    found = flagged(tmp_path, {SCALE: "/ 8"}, args={"d_model": 32, "heads": 4})
+    assert found["score_scale"][0] == "fail"
+
+
+FUSED = {
+    "self.q, self.k, self.v = (nn.Linear(d, d) for _ in range(3))": "self.qkv = nn.Linear(d, 3 * d)",
+    "self.split(self.q(x)), self.split(self.k(x)), self.split(self.v(x))": "map(self.split, self.qkv(x).chunk(3, -1))",
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("design", [{}, FUSED])
+def test_a_detach_is_named(design, tmp_path):
+    found = flagged(tmp_path, design, {"scores.softmax": "scores.detach().softmax"})
+    assert "a `detach()` cuts it off" in found["unused_parameters"][1]
 
 
 SPEECH = """

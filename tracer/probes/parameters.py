@@ -21,7 +21,7 @@ from tracer.user_models.calling.arguments import parameters
 from tracer.user_models.calling.conventions import HEADS, is_named
 from tracer.user_models.calling.results import floats
 from tracer.user_models.failure import is_users, location_of
-from tracer.user_models.graph.graph import ModuleCall, Op
+from tracer.user_models.graph.graph import ModuleCall, Op, downstream
 from tracer.user_models.graph.operations import CHOICES
 from tracer.user_models.loading.excerpts import Place
 from tracer.user_models.preserve import tensors
@@ -118,11 +118,22 @@ def _check_other_readers(subject: Subject, unused: list[str]) -> None:
     parts = {name: _idle_part(subject, name) for name in unused}
     readers = {part: _reader(subject, part) for part in set(parts.values())}
     if unread := [name for name in unused if not readers[parts[name]]]:
+        weight = id(subject.trainable[unread[0]])
+        users = (op for op in subject.base.ops if any(weight in w.weights for w in op.learned))
+        _check_detached(next(users, None), listed(unread))
         at = _where_made(subject, unread[0]) or _owner(subject, unread[0])
         raise Bug(f"no gradient reaches {listed(unread)}", at)
     for part in parts.values():
         if "." in part and (place := readers[part]):
             raise Unusual(f"`{place.name}` uses {part}, but `forward` doesn't", place.location)
+
+
+def _check_detached(start: Op | None, what: str) -> None:
+    """Raise if a `detach()` stands between an operation and the output."""
+    for op in downstream(start) if start else ():
+        if op.name == "detach" and not op.inputs[0].is_statistic:
+            cure = "Go on with the tensor itself, and detach only a copy that you keep."
+            raise Bug(f"no gradient reaches {what}, since a `detach()` cuts it off", op, cure)
 
 
 def _reader(subject: Subject, part: str) -> Place | None:
@@ -181,6 +192,7 @@ def _check_fused_projections(run: Run) -> None:
         slopes = sources(run.ops[-1], torch.ones(run.ops[-1].shape, dtype=torch.bool), op)
         idle = 1 - slopes.reshape(-1, op.shape[-1]).any(0).double().mean()
         if 0.3 < idle < 1 and op.name in ("linear", "addmm", "matmul"):
+            _check_detached(op, f"{idle:.0%} of what {op.path or 'a projection'} makes")
             cure = "Split its output into Q, K and V, and use each of them once."
             raise Bug(f"{idle:.0%} of what this projection makes is never used", op, cure)
 

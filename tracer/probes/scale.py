@@ -17,11 +17,12 @@ from tracer.probes.heads import constant, gain, rescales
 from tracer.probes.subject import Subject
 from tracer.probes.verdicts import Bug, CannotCheck, DoesNotApply, Unusual
 from tracer.user_models.calling.arguments import parameters
-from tracer.user_models.calling.sizes import settings
+from tracer.user_models.calling.sizes import settings, size_name
 from tracer.user_models.graph.attention import RecordedAttention
 from tracer.user_models.graph.graph import Op
 from tracer.user_models.graph.operations import FUSED, SCALINGS
 
+_USUAL_D_K = (16, 32, 64, 128)
 _OWN_SCALE = re.compile(r"(attn|attention|score|query)\w*_(scale|scalar|multiplier)|scale_attn")
 _OTHER_SCHEME = re.compile(r"(\w+_)?(mup|yarn|mscale|attention_(factor|scaling))(_enabled)?")
 
@@ -42,11 +43,26 @@ def score_scale(subject: Subject) -> str:
             raise CannotCheck("its scale is its caller's, or is fixed for one width")
         done = "not scaled" if isclose(factor, 1) else f"divided by {1 / factor:.3g}"
         seen = f"the scores are {done}, but d_k is {d_k} and √{d_k} is {d_k**0.5:.3g}"
+        if own := _fixed_for(subject, attention, factor):
+            cure = "Divide by the root of `q.size(-1)`, so that it holds at any width."
+            raise Unusual(f"{seen}: that is right only for a d_k of {own}", attention.core, cure)
         found = Bug if _is_a_slip(subject, attention, factor, d_k) else Unusual
         raise found(seen, attention.scores or attention.core)
     if doubt:
         raise doubt
     return "the scores are divided by √d_k"
+
+
+def _fixed_for(subject: Subject, attention: RecordedAttention, factor: float) -> int | None:
+    """Return the usual d_k that a factor suits, if we chose the widths and it follows none."""
+    built, queries = subject.built, attention.operands[0]
+    is_ours = built.choices.keep in ("nothing", "depth") and any(
+        size_name(name) in ("d_model", "heads", "d_k")
+        for name in built.arguments.keys() - built.stated.args.keys()
+    )
+    sizes = {*built.sizes.values(), *attention.entry.shape, *queries.shape, queries.shape[-1] ** 2}
+    fits = (d_k for d_k in _USUAL_D_K if isclose(factor, d_k**-0.5, rel_tol=1e-5))
+    return next((d_k for d_k in fits if is_ours and d_k not in sizes), None)
 
 
 def _is_a_slip(subject: Subject, attention: RecordedAttention, factor: float, d_k: int) -> bool:
@@ -64,7 +80,7 @@ def _is_a_slip(subject: Subject, attention: RecordedAttention, factor: float, d_
 def _is_set_from_outside(subject: Subject, factor: float) -> bool:
     """Return whether a bare attention, which takes any width, may be right at its caller's."""
     takes_a_scale = any(re.search("scal|temp", name) for name in parameters(subject.module.forward))
-    return takes_a_scale or any(isclose(factor, d_k**-0.5) for d_k in (16, 32, 64, 128))
+    return takes_a_scale or any(isclose(factor, d_k**-0.5) for d_k in _USUAL_D_K)
 
 
 def _scale(attention: RecordedAttention) -> tuple[float | None, int, bool]:

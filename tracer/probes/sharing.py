@@ -33,12 +33,32 @@ def shared_layers(subject: Subject) -> str:
     if again := _second_use(suspects):
         if _shares_by_design(subject):
             raise DoesNotApply("its settings say that it shares its layers")
-        raise Bug(f"this {kinds.get(again, 'block')} runs twice with the same weights", again)
+        seen = f"this {kinds.get(again, 'block')} runs twice with the same weights"
+        if not listed and _loops_over_one_layer(subject, again):
+            cure = "ALBERT does so on purpose. If you don't, build a layer for each step."
+            raise Unusual(f"{seen}: a loop calls one layer again and again", again, cure)
+        raise Bug(seen, again)
     gained = [op for norm in subject.structure.norms for op in norm.ops if op.learned]
     if (again := _second_use(gained)) and not _shares_by_design(subject):
         cure = "Give each sublayer a norm of its own."
         raise Unusual("one norm's weights serve in two places", again, cure)
     return "every sublayer has weights of its own"
+
+
+def _loops_over_one_layer(subject: Subject, again: Op) -> bool:
+    """Return whether the same lines called the same modules before, with no others to call.
+
+    An idle matrix of the same shape, or a stack of matrices, was meant for the other layers.
+    """
+
+    def route(op: Op) -> list[object]:
+        return [op.location, *((call.module, call.location) for call in op.calls)]
+
+    earlier = (op for op in subject.structure.ops if op.is_projection and op.index < again.index)
+    shapes = {w.shape for w in subject.trainable.values() if id(w) in again.learned[0].weights}
+    alike = {id(w) for w in subject.trainable.values() if w.shape in shapes}
+    is_alone = alike <= subject.base.weights and all(len(shape) == 2 for shape in shapes)
+    return is_alone and any(route(op) == route(again) for op in earlier)
 
 
 def _listed_twice(model: nn.Module) -> set[nn.Module]:
