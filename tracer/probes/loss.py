@@ -54,8 +54,9 @@ class Training:
 
     def __init__(self, built: Built, call: Call, twin: Built | None) -> None:
         self.built, self.call, self.twin = built, call, twin
-        self.crash: Crash | None = None  # of a pass with labels, if no labels could avoid it
         self.observed = built.stated.observed
+        # This is the script's own crash, or that of a pass with labels which no labels could avoid.
+        self.crash = self.observed.loss_crash if self.observed else None
         self.pad = call.target_pad if call.two_stacks and call.target_pad is not None else call.pad
 
     @property
@@ -155,8 +156,11 @@ class Training:
 
 def label_shift(training: Training) -> str:
     scoring = training.scoring
+    if scoring.offset is None and _is_out_of_order(scoring):
+        cure = "Flatten the logits and the labels in the same order: `logits.flatten(0, 1)`."
+        seen = "the labels are scored against the logits of other positions and examples"
+        raise Bug(seen, scoring.loss.location, cure=cure)
     if scoring.read is not None and scoring.offset is None:
-        _check_order(scoring)
         scoring = Scoring(scoring.loss, scoring.labels, scoring.read)  # it may ignore its labels
     if (offset := scoring.offset) is None:
         raise DoesNotApply("its labels are not its own tokens, moved along")
@@ -176,13 +180,15 @@ def label_shift(training: Training) -> str:
     raise Bug(f"each position is scored against the token {offset} places after it", at)
 
 
-def _check_order(scoring: Scoring) -> None:
-    """A loss that uses each of its labels once must pair them with their own positions."""
-    used, given = (t.flatten().sort().values for t in (scoring.labels, scoring.tokens))
-    if torch.equal(used, given):
-        cure = "Flatten the logits and the labels in the same order: `logits.flatten(0, 1)`."
-        seen = "the labels are scored against the logits of other positions and examples"
-        raise Bug(seen, scoring.loss.location, cure=cure)
+def _is_out_of_order(scoring: Scoring) -> bool:
+    """Return whether the right labels are all there, but are paired with the wrong positions."""
+    labels, tokens = scoring.labels, scoring.tokens
+    if scoring.read is not None:
+        return torch.equal(labels.flatten().sort().values, tokens.flatten().sort().values)
+    # One of the logits and the labels may have been flattened with its positions first.
+    batch, length = labels.shape
+    layouts = labels.reshape(length, batch).T, labels.T.reshape(batch, length)
+    return any(offset_of(layout, tokens) is not None for layout in layouts)
 
 
 def padding_in_loss(training: Training) -> str:

@@ -8,6 +8,7 @@ from tracer.errors import InputError
 from tracer.options import option
 
 if TYPE_CHECKING:
+    from tracer.user_models.failure import Crash
     from tracer.user_models.watching.labels import Loss
 
 
@@ -25,6 +26,7 @@ class Observed:
 
     location: str | None  # of the model's call
     loss: "Loss | None"  # None if there was none, or it classifies nothing
+    loss_crash: "Crash | None" = None
 
 
 @dataclass(frozen=True)

@@ -262,6 +262,31 @@ def test_a_folder_with_no_init_is_not_hidden_by_a_module_inside_it(file, tmp_pat
     assert load(f"{written(tmp_path, 'from nets.sizes import N', file)}:N") == 3
 
 
+def test_a_package_is_imported_from_src_though_src_has_an_init(tmp_path):
+    written(tmp_path, "", "src/__init__.py")
+    written(tmp_path, "N = 3", "src/vivit/sizes.py")
+    assert load(f"{written(tmp_path, 'from vivit.sizes import N', 'src/vivit/vivit.py')}:N") == 3
+
+
+ONE = "class One(nn.Module):\n    def forward(self): return 1\n"
+
+
+@pytest.mark.parametrize(
+    "patch", ["One.forward = lambda self: 2", "setattr(One, 'forward', lambda self: 2)"]
+)
+def test_a_class_may_be_altered_under_the_main_guard(patch, tmp_path):
+    source = f"{ONE}if __name__ == '__main__':\n    {patch}\n    x = One()"
+    assert value(tmp_path, source)() == value(tmp_path, source, "One")()() == 2
+
+
+@pytest.mark.parametrize("names", ["patch", "*"])
+def test_a_method_that_a_missing_library_replaces_is_not_used(names, tmp_path):
+    source = f"from absent import {names}\n{ONE}@patch\ndef {{}}(self: One): return 2"
+    assert value(tmp_path, source.format("plot"), "One")()() == 1
+    with pytest.raises(CannotTell, match="needs absent"):
+        value(tmp_path, source.format("forward"), "One")
+
+
 def test_a_folder_with_no_init_outranks_a_module_of_its_name(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(written(tmp_path, "", "elsewhere/work.py").parent)
     written(tmp_path, "N = 3", "work/sizes.py")

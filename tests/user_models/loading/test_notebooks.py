@@ -104,3 +104,9 @@ def test_a_missing_file_and_a_false_notebook(tmp_path):
         load(f"{tmp_path}/absent.py:M")
     with pytest.raises(InputError, match="not a Jupyter notebook"):
         load(f"{written(tmp_path, '', 'x.ipynb')}:M")
+
+
+def test_a_name_that_only_a_written_file_has_is_found(tmp_path):
+    cells = "%%writefile train.py\nx = y = 3", "%%writefile notes.txt\nx is (", "y = 4"
+    file = notebook(tmp_path, *cells, "!python train.py")
+    assert (load(f"{file}:x"), load(f"{file}:y"), load(f"{file}:x + 2")()) == (3, 4, 5)

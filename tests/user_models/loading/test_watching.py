@@ -102,6 +102,53 @@ def test_nothing_runs_after_the_backward_pass_and_old_files_are_kept(tmp_path):
     assert [file.read_text() for file in kept] == ["old"] * 3
 
 
+@pytest.mark.parametrize(
+    "saves",
+    [
+        "from safetensors.torch import save_file\nsave_file(Net().state_dict(), 'best')",
+        "from safetensors.torch import save_model\nsave_model(Net(), filename='best')",
+        "from tokenizers import Tokenizer, models\nTokenizer(models.BPE()).save('best')",
+        "torch.save(Net().state_dict(), f='best')",
+    ],
+)
+def test_a_file_that_compiled_code_replaces_is_put_back(saves, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (file := tmp_path / "best").write_text("trained")
+    watched(tmp_path, f"{saves}\nNet()(x).sum().backward()")
+    assert file.read_bytes() == b"trained"
+
+
+@pytest.mark.parametrize("is_package", [True, False])
+def test_a_script_may_import_as_a_module_of_its_package(is_package, tmp_path):
+    written(tmp_path, "WIDTH = 6", "work/sizes.py")
+    if is_package:
+        written(tmp_path, "", "work/__init__.py")
+    source = "from .sizes import WIDTH\nNet(WIDTH)(x).sum().backward()"
+    assert watched(tmp_path / "work", source).model.embed.embedding_dim == 6
+
+
+@pytest.mark.parametrize(
+    ("loss", "failed"),
+    [
+        ("logits.flatten(0, 1), labels.flatten()", set()),
+        ("logits.transpose(0, 1).flatten(0, 1), labels.T.flatten()", set()),
+        ("logits.flatten(0, 1), labels.T.flatten()", {"label_shift"}),
+        ("logits.transpose(0, 1).flatten(0, 1), labels.flatten()", {"label_shift"}),
+        ("logits, labels", {"loss_input"}),
+    ],
+)
+def test_a_scripts_logits_and_labels_must_be_laid_out_alike(loss, failed, tmp_path):
+    source = f"""
+    from examples.buggy_gpt import GPT
+    torch.manual_seed(0)
+    text = torch.randint(50, (4, 13))
+    logits, labels = GPT(vocab=50)(text[:, :-1]), text[:, 1:]
+    F.cross_entropy({loss}).backward()
+    """
+    results = tracer.check(watched(tmp_path, source)).results
+    assert {r.name for r in results if r.status == "fail"} & {"label_shift", "loss_input"} == failed
+
+
 def test_a_long_evaluation_before_training_is_cut_short(tmp_path):
     source = """
     net, runs = Net().eval(), []
@@ -133,7 +180,8 @@ def test_a_long_evaluation_before_training_is_cut_short(tmp_path):
             "ended without calling a model",
         ),
         ("def broken(:", "not valid Python"),
-        ("torch.ones(1, requires_grad=True).backward(); Net()", "comes from no nn.Module"),
+        ("torch.ones(1, requires_grad=True).backward(); Net()", "no model was called before it"),
+        ("Net()(x).sum().detach().requires_grad_().backward()", "cut off from the model"),
     ],
 )
 def test_a_script_that_shows_no_model_says_why(source, says, tmp_path):

@@ -3,17 +3,23 @@
 import os
 import shutil
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, wraps
 from pathlib import Path
+from pkgutil import resolve_name
 from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
-import torch
-
 from tracer.user_models.loading.guard import audited
+
+# Each takes its path second, or under this keyword.
+_COMPILED_WRITERS = {
+    "torch.save": "f",
+    "safetensors.torch.serialize_file": "filename",
+    "tokenizers.Tokenizer.save": "path",
+}
 
 
 @contextmanager
@@ -45,23 +51,37 @@ def files_restored() -> Iterator[None]:
         finally:
             spared.remove(thread)
 
-    @wraps(save := torch.save)
-    def saving(obj: object, f: Any, *args: Any, **kwargs: Any) -> None:
-        back_up(f)  # torch opens the file in C++
-        save(obj, f, *args, **kwargs)
-
     def on_event(event: str, args: tuple[Any, ...]) -> None:
         for name in _changed_by(event, args):
             back_up(name)
 
     with ExitStack() as stack:
         try:
-            with patch.object(torch, "save", saving), audited(on_event):
+            with _before_compiled_writes(back_up), audited(on_event):
                 yield
         finally:
             for path, copy in copies.items():
                 if copy:
                     _put_back(copy, path)
+
+
+@contextmanager
+def _before_compiled_writes(tell: Callable[[object], None]) -> Iterator[None]:
+    """Tell of the path that each installed writer is given, since Python never sees it opened."""
+
+    def telling(write: Callable[..., object], keyword: str) -> Callable[..., object]:
+        @wraps(write)
+        def writing(*args: object, **kwargs: object) -> object:
+            tell(args[1] if len(args) > 1 else kwargs.get(keyword))
+            return write(*args, **kwargs)
+
+        return writing
+
+    with ExitStack() as stack:
+        for name, keyword in _COMPILED_WRITERS.items():
+            with suppress(ImportError, AttributeError):
+                stack.enter_context(patch(name, telling(resolve_name(name), keyword)))
+        yield
 
 
 def _files_at(name: Path) -> list[Path]:

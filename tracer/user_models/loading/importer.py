@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
-from importlib.util import spec_from_file_location
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -79,6 +79,20 @@ class Importer(MetaPathFinder, Loader):
             sys.modules.update(self._hidden)
             self._first = self._front()
             sys.path[:], self._path = self._path, None
+
+    def package(self) -> str:
+        """Return the file's package. If it has none, one is made, for `from .layers import X`."""
+        if not self._package:
+            self._package = "_project"
+            spec = ModuleSpec(self._package, None, is_package=True)
+            spec.submodule_search_locations = [str(self.file.parent)]
+            self._register(module_from_spec(spec))
+        return self._package
+
+    def _register(self, module: ModuleType) -> None:
+        if module.__name__ in sys.modules:
+            self._hidden.setdefault(module.__name__, sys.modules[module.__name__])
+        sys.modules[module.__name__] = self._modules[module.__name__] = module
 
     def _in_the_way(self) -> list[str]:
         """Return the modules that are already imported and that have a name of the project's."""

@@ -2,7 +2,6 @@
 
 import ast
 import re
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from importlib.machinery import ModuleSpec
@@ -52,24 +51,20 @@ class Project(Importer):
         is_importable = self.file.suffix == ".py" and stem.isidentifier()
         if self._package and is_importable and name.partition(".")[0] not in NEVER_THE_USERS:
             return self.import_module(name)
-        if not self._package:  # it has no package, but `from .layers import X` should work
-            self._package = "_project"
-            spec = ModuleSpec(self._package, None, is_package=True)
-            spec.submodule_search_locations = [str(self.file.parent)]
-            self._register(module_from_spec(spec))
         if not is_importable or name.partition(".")[0] in NEVER_THE_USERS:
             name = f"_{stem.replace('.', '_')}"
         module = module_from_spec(self._spec(name, self.file))
-        module.__package__ = self._package
+        module.__package__ = self.package()
         module.__spec__ = None  # Python holds a package's name against its spec's
         self._register(module)
         self.exec_module(module)
         return module
 
-    def _register(self, module: ModuleType) -> None:
-        if module.__name__ in sys.modules:
-            self._hidden.setdefault(module.__name__, sys.modules[module.__name__])
-        sys.modules[module.__name__] = self._modules[module.__name__] = module
+    def written_modules(self) -> Iterator[ModuleType]:
+        """Yield the modules that a notebook's `%%writefile` cells hold, the last first."""
+        for name in reversed(self._written):
+            with suppress(*FAILURES):  # it may be no Python, as `requirements.txt` is
+                yield self.import_module(name)
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
         return LazyModule(spec.name)

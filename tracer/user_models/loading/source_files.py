@@ -36,8 +36,10 @@ def packages_of(folder: Path, source: bytes) -> list[Path]:
     """
     folders = [folder, *folder.parents][:-1]
     climbs = max(map(len, re.findall(rb"^[ \t]*from +(\.\.+)", source, re.MULTILINE)), default=0)
-    for depth, holder in enumerate(folders_above(folder)[:2], 1):
-        climbs = max(climbs, depth * _is_imported_from(holder, folder, source))
+    holders = enumerate(folders_above(folder)[:2], 1)
+    depths = [depth for depth, holder in holders if _is_imported_from(holder, folder, source)]
+    if depths and max(depths) >= climbs:  # its holder is the top, even with an `__init__.py`
+        return folders[: max(depths)]
     return folders[:climbs] + list(takewhile(is_package, folders[climbs:]))
 
 

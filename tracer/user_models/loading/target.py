@@ -1,8 +1,10 @@
 """FILE.py:NAME and FILE.ipynb:NAME: the class, function, instance or expression that they name."""
 
 import ast
+import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from types import ModuleType
 
@@ -14,11 +16,12 @@ from tracer.process import exclusive
 from tracer.user_models import split_target
 from tracer.user_models.failure import FAILURES, Crash, is_out_of_memory
 from tracer.user_models.loading.backups import files_restored
+from tracer.user_models.loading.effects import made_for_its_effect, root
 from tracer.user_models.loading.missing import Missing, cause
 from tracer.user_models.loading.project import Project
 from tracer.user_models.loading.reasons import not_python
-from tracer.user_models.loading.scope import Scope
-from tracer.user_models.loading.statements import Statement, assignment, dotted
+from tracer.user_models.loading.scope import Scope, scope_of
+from tracer.user_models.loading.statements import FunctionNode, Statement, assignment, dotted
 from tracer.user_models.loading.usage import remember
 
 
@@ -51,12 +54,45 @@ def _find(module: ModuleType, file: str, name: str) -> object:
     if scope is None:  # an installed library, which was imported in the usual way
         scope = Scope([], dict(vars(module)), Project(Path(file), {}))
     is_name = all(part.isidentifier() for part in name.split(".")) or not name
+    scope = _home_of(re.split(r"\W", name)[0], scope)
+    scope.want(*_patches_under_main(scope))
     found = _named(scope, file, name) if is_name else _builder(scope, name)
-    for value in scope.namespace.values():
-        if isinstance(value, Missing) and isinstance(error := cause(value), SyntaxError):
-            raise error  # or an older definition would be used in silence
+    _refuse_older_definitions(scope)
     remember(found, scope)
     return found
+
+
+def _home_of(name: str, scope: Scope) -> Scope:
+    """Return the file's own scope, or that of the `%%writefile` cell which alone has this name."""
+    cells = filter(None, map(scope_of, scope.project.written_modules()))
+    return next((home for home in chain([scope], cells) if name in home.setters), scope)
+
+
+def _patches_under_main(scope: Scope) -> Iterator[Statement]:
+    """Yield the statements such as `Attention.forward = f` that are under the main guard."""
+    models = set(_model_classes(scope))
+    for statement in scope.statements:
+        call = made_for_its_effect(statement.node)
+        is_patch = dotted(call) == "setattr" if call else isinstance(statement.node, ast.Assign)
+        altered = scope.effects.set_by(statement) - statement.binds
+        if statement.under_main and is_patch and altered & models:
+            yield statement
+
+
+def _refuse_older_definitions(scope: Scope) -> None:
+    """Raise if the latest definition of a class or a method that the model needs couldn't run."""
+    for value in scope.namespace.values():
+        if isinstance(value, Missing) and isinstance(error := cause(value), SyntaxError):
+            raise error
+    for statement in scope.results:
+        if not isinstance(node := statement.node, FunctionNode):
+            continue
+        altered = map(scope.namespace.get, scope.effects.set_by(statement) - statement.binds)
+        if any(isinstance(kind, type) and node.name in vars(kind) for kind in altered):
+            for decorator in node.decorator_list:  # such as fastcore's `patch`
+                with suppress(KeyError):
+                    if isinstance(value := scope.look_up(root(decorator)), Missing):
+                        bool(value)  # it raises, with the reason
 
 
 def _named(scope: Scope, file: str, name: str) -> object:

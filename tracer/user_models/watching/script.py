@@ -34,7 +34,7 @@ from tracer.user_models.loading.reasons import not_python
 from tracer.user_models.loading.source_files import is_installed
 from tracer.user_models.stated import Example
 from tracer.user_models.watching.step import Watch, stopping
-from tracer.user_models.watching.watcher import Watcher, tensors_given
+from tracer.user_models.watching.watcher import Watcher, is_from_a_loss, tensors_given
 
 _REAL_EVALUATIONS = 2  # of one shape in a row, before the last result is given again
 _REPEATS = 1000
@@ -77,15 +77,20 @@ def _take_what_there_is(watch: Watch, file: str, error: BaseException | None) ->
             f"{option('run', ['ARGUMENTS'])}"
         )
     has_ended = error is None or (isinstance(error, SystemExit) and not error.code)
-    calls = watch.watcher.calls
+    calls, instead = (
+        watch.watcher.calls,
+        f"leave out {option('run')} and name the model, as FILE:NAME",
+    )
+    if calls and error and is_from_a_loss(error):
+        return watch.take_last_call(Crash("the loss", error))
     if error and not has_ended and not (calls and calls[-1].raised):
-        raise InputError(f"{Crash('before its first backward pass, the script', error)}")
+        crash = Crash("before its first backward pass, the script", error)
+        raise InputError(f"{crash}. To do without the script, {instead}")
     if not calls:
         raise InputError(
-            f"{file} ended without calling a model: name the script that trains it, or leave out "
-            f"{option('run')} and name the model, as {file}:NAME"
+            f"{file} ended without calling a model: name the script that trains it, or {instead}"
         )
-    watch.take_last_call()
+    return watch.take_last_call()
 
 
 def _usage_error(error: SystemExit) -> str | None:
@@ -164,7 +169,7 @@ def _refuse_processes(*_: object, **__: object) -> None:
 def _as_main(importer: Importer, arguments: Sequence[str]) -> Iterator[ModuleType]:
     """Give the script its command line and its `__main__`, but no handlers that outlive it."""
     main, real_main = ModuleType("__main__"), sys.modules["__main__"]
-    main.__file__ = str(importer.file)
+    main.__file__, main.__package__ = str(importer.file), importer.package()
 
     def at_exit(function: Any, *args: object, **kwargs: object) -> object:
         home = getattr(sys.modules.get(getattr(function, "__module__", "")), "__file__", "") or ""

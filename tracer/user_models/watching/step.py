@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from tracer.errors import CannotTell
+from tracer.user_models.failure import Crash
 from tracer.user_models.loading.guard import Stopped, side_effects_stopped
 from tracer.user_models.stated import Observed, WatchedStep
 from tracer.user_models.watching.joining import joined
@@ -49,17 +50,22 @@ class Watch(WatchedStep):
         sys.settrace(None)
         location = line_of(sys._getframe())
         if not (calls := self.watcher.calls_behind(loss)):
-            raise CannotTell(f"{location}: this loss comes from no nn.Module's forward method")
+            advice = (
+                "it is cut off from the model, as by `detach`, `item` or `no_grad`"
+                if self.watcher.calls
+                else "no model was called before it, so take it out, or name the model as FILE:NAME"
+            )
+            raise CannotTell(f"{location}: this loss comes from no nn.Module; {advice}")
         self._keep(calls, self.watcher.read(loss, calls[-1].result, location))
 
-    def take_last_call(self) -> None:
+    def take_last_call(self, loss_crash: Crash | None = None) -> None:
         """With no backward pass, keep the last call of a model, if there was one."""
         if self.watcher.calls:
-            self._keep([self.watcher.calls[-1]], None)
+            self._keep([self.watcher.calls[-1]], None, loss_crash)
 
-    def _keep(self, calls: list[ModelCall], loss: Loss | None) -> None:
+    def _keep(self, calls: list[ModelCall], loss: Loss | None, crash: Crash | None = None) -> None:
         self.model, self.inputs = joined(calls)
-        self.observed = Observed(calls[0].location, loss)
+        self.observed = Observed(calls[0].location, loss, crash)
         self.watcher.calls.clear()
         self.watcher.losses.clear()
 

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tracer.user_models.calling.results import floats
-from tracer.user_models.failure import user_line
+from tracer.user_models.failure import is_out_of_memory, user_line
 from tracer.user_models.loading.source_files import is_installed
 from tracer.user_models.stated import Example
 from tracer.user_models.watching.labels import Loss, read_loss, wrong_input
@@ -119,6 +119,12 @@ def line_of(frame: FrameType | None) -> str | None:
     frames = list(traceback.walk_stack(frame))
     own = (pair for pair in frames if not is_installed(pair[0].f_code.co_filename))
     return user_line(own) or user_line(frames)
+
+
+def is_from_a_loss(error: BaseException) -> bool:
+    """Return whether torch's `cross_entropy` or `nll_loss` refused what it was given."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return not is_out_of_memory(error) and any(frame.f_code in _LOSSES for frame, _ in frames)
 
 
 def _is_model(module: nn.Module) -> bool:
