@@ -80,8 +80,10 @@ FOR_A_LAYERS_METHOD = adding("mlp", "self.judge = nn.Linear(d, 1)") | {
 SWISH = {"class MLP": "class SwiGLU", "MLP(d)": "SwiGLU(d)", "F.gelu(self.up(x))": "self.up(x) * torch.sigmoid(self.up(x))"}  # fmt: skip
 GATED_SWISH = SWISH | adding("mlp", "self.gate = nn.Linear(d, 4 * d)") | {"sigmoid(self.up(x))": "sigmoid(self.up(x)) * self.gate(x)"}  # fmt: skip
 LOOPED = {"for _ in range(layers))": "for _ in range(1))", "for block in self.blocks:": "for block in (self.blocks[0] for _ in range(3)):"}  # fmt: skip
+CONVOLVED = ENCODER | adding("attention", "self.mix = nn.Conv1d(d, d, 3, groups=d, padding=1)") | {"self.split(self.q(x))": "self.split(self.mix(self.q(x).mT).mT)"}  # fmt: skip
 
 DESIGNS = {
+    "queries that are convolved": (CONVOLVED, [], BAD_MERGE, "head_mixing"),
     "one layer in a loop": (LOOPED, ["shared_layers"], {"range(1)": "range(2)"}, "shared_layers"),
     "a scale that is fixed for its own width": ({SCALE: "/ 8", "d_model=32": "d_model=256"}, ["score_scale"], {"/ 8": "/ x.size(-1) ** 0.5"}, "score_scale"),
     "a cache that grows at every call": (GROWING, ["dropout_in_eval"], {"softmax(-1)": "softmax(-1); weights = F.dropout(weights)"}, "dropout_in_eval"),
@@ -111,16 +113,20 @@ DESIGNS = {
 }  # fmt: skip
 
 
-def flagged(folder, *edits, **stated):
+def checked(folder, *edits, **stated):
     source = (MODELS / "plain.py").read_text()
     for old, new in (edit for some in edits for edit in some.items()):
         assert old in source
         source = source.replace(old, new)
     (folder / "model.py").write_text(source)
-    report = tracer.check(
+    return tracer.check(
         f"{folder}/model.py:{'GPT' if 'class GPT' in source else 'Classifier'}", **stated
     )
-    return {r.name: (r.status, r.message) for r in report.results if r.status in ("fail", "warn")}
+
+
+def flagged(folder, *edits, **stated):
+    results = checked(folder, *edits, **stated).results
+    return {r.name: (r.status, r.message) for r in results if r.status in ("fail", "warn")}
 
 
 @pytest.mark.parametrize("name", DESIGNS)
@@ -152,6 +158,47 @@ SLICED_EXPERTS = adding("mlp", "self.router, self.capacity_factor = nn.Linear(d,
 def test_experts_may_drop_the_tokens_past_their_capacity(tmp_path):
     assert not flagged(tmp_path, SLICED_EXPERTS)
     assert flagged(tmp_path, SLICED_EXPERTS, {".tril()": ".tril(1)"})["future_leak"][0] == "fail"
+
+
+def test_a_capacity_is_lifted_so_that_a_leak_among_the_experts_shows(tmp_path):
+    counted = {"self.router, ": "self.n_experts = 3; self.router, "}
+    assert checked(tmp_path, SLICED_EXPERTS, counted).passed
+    wrong_axis = {"self.router(rows).softmax(-1)": "self.router(rows).softmax(0)"}
+    assert flagged(tmp_path, SLICED_EXPERTS, counted, wrong_axis)["batch_mixing"][0] == "fail"
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_hides_nothing(reentrant, tmp_path):
+    edits = {
+        "import torch\n": "import torch\nfrom torch.utils.checkpoint import checkpoint\n",
+        "block(x)": f"checkpoint(block, x, use_reentrant={reentrant})",
+    }
+    assert checked(tmp_path, edits).score == checked(tmp_path).score
+    assert flagged(tmp_path, edits, BAD_MERGE)["head_mixing"][0] == "fail"
+
+
+BIASED = """
+import torch
+from torch import nn
+
+class Attention(nn.Module):
+    def __init__(self, d_model=16):
+        super().__init__()
+        self.q, self.k, self.v = (nn.Linear(d_model, d_model) for _ in range(3))
+        self.bias = nn.Parameter(torch.zeros(64, 64))
+
+    def forward(self, query, key, value):
+        n, length, d = query.shape
+        scores = self.q(query) @ self.k(key).mT / d**0.5 + self.bias[:length, :length]
+        return scores.softmax(-1) @ self.v(value)
+"""
+
+
+@pytest.mark.parametrize(("keys", "status"), [("", "warn"), (".view(n, length, d)", "fail")])
+def test_an_attention_may_serve_only_its_own_sequence(keys, status, tmp_path):
+    (tmp_path / "model.py").write_text(BIASED.replace("self.k(key)", f"self.k(key){keys}"))
+    report = tracer.check(f"{tmp_path}/model.py:Attention")
+    assert {r.name: r.status for r in report.results}["crash"] == status
 
 
 def test_a_fixed_scale_fails_at_a_width_that_is_stated(tmp_path):

@@ -99,7 +99,9 @@ def _check_merge(run: Run, attention: RecordedAttention) -> bool:
     tokens = _tokens(run, queries, cells)
     if tokens is None or not tokens.any():
         return False
-    if tokens.sum() == 1 and tokens[cell]:
+    last = queries.projection  # in Primer it is a convolution, which reads a few neighbours
+    reach = last.factors[1].shape[-1] if last and last.name == "conv1d" else 1
+    if tokens.sum() <= reach and tokens[cell]:
         return True
     count = int(tokens.sum())
     whose = f"{count} different tokens" if count > 1 else "another token"

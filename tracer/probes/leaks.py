@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tracer.options import option
+from tracer.probes.capacity import drops_tokens
 from tracer.probes.looking_ahead import design_that_looks_ahead
 from tracer.probes.run import Run, gap, side_of
 from tracer.probes.subject import Subject
@@ -14,9 +15,8 @@ from tracer.user_models.calling.arguments import parameters
 from tracer.user_models.calling.call import Inputs
 from tracer.user_models.calling.conventions import is_named
 from tracer.user_models.calling.masks import HIDDEN, Side
-from tracer.user_models.calling.sizes import settings
 from tracer.user_models.failure import FAILURES
-from tracer.user_models.graph.graph import ModuleCall, Op, upstream
+from tracer.user_models.graph.graph import Op, upstream
 from tracer.user_models.graph.operations import CONVOLUTIONS, LOOKUPS
 from tracer.user_models.graph.structure import Structure
 
@@ -43,20 +43,13 @@ def culprit(one: Run, other: Run, shielded: Shielded) -> Op | None:
 def _refuse_by_design(structure: Structure, op: Op) -> None:
     """Raise if tokens are meant to meet at this operation, so that a leak can't be told."""
     for mixture in structure.mixtures:
-        if mixture.call in op.calls and _has_a_capacity(mixture.call):
+        if mixture.call in op.calls and drops_tokens(mixture.call):
             raise CannotCheck(
                 f"tokens compete for its experts' capacity; raise that with {option('args')}"
             )
     is_last = all(sublayer.output.index < op.index for sublayer in structure.sublayers)
     if is_last and op.name in LOOKUPS and any(o.name == "argsort" for o in op.calls[-1].ops()):
         raise CannotCheck("it returns its positions in an order of its own")
-
-
-def _has_a_capacity(mixture: ModuleCall) -> bool:
-    """Return whether it counts each expert's tokens as they come, or a setting limits them."""
-    stated = (item for part in mixture.module.modules() for item in settings(part).items())
-    is_set = any("capacity" in name and type(n) in (int, float) and n for name, n in stated)
-    return is_set or any(op.name == "cumsum" for op in mixture.ops())
 
 
 def refuse_convolution(run: Run, at: Op | None) -> None:

@@ -86,6 +86,9 @@ def _refuses(built: Built, call: Call, inputs: Inputs) -> bool:
         if call.needs == "equal lengths" and has_no_matrix(call.module):
             return True  # it only joins two tensors, as `norm(x + y)` does
         failure = ForwardCrash(call, inputs, error)
+        if _has_three_inputs(call) and call.two_stacks and "invalid for input" not in str(error):
+            # A table of positions or a mask may be meant for self-attention. No reshape is.
+            raise Unusual(f"it serves only for self-attention: {failure}") from None
         if len(inputs.source) == 1 and call.needs != "these sizes":
             raise failure from None
         if call.needs in ("", "equal lengths") and not (call.features or call.signal):
@@ -96,6 +99,12 @@ def _refuses(built: Built, call: Call, inputs: Inputs) -> bool:
             raise Unusual(f"it runs at one size only: {failure}") from None
         return True
     return False
+
+
+def _has_three_inputs(call: Call) -> bool:
+    """Return whether it is an attention that takes its queries, keys and values apart."""
+    inputs = [name for name, role in call.roles.items() if role in ("source", "target")]
+    return len(inputs) == 3 and all(meaning(name, ATTENTION_INPUTS) for name in inputs)
 
 
 def _has_a_limit(built: Built) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import permutations
 
 from tracer.probes.leaks import culprit, refuse_convolution, refuse_unknown_mask
+from tracer.probes.own_batch import check_own_batch
 from tracer.probes.run import TOLERANCES, compute, gap, side_of
 from tracer.probes.subject import Subject
 from tracer.probes.verdicts import Bug, CannotCheck, DoesNotApply, Unusual
@@ -16,6 +17,7 @@ from tracer.user_models.graph.components import looks_up_tokens
 def padding_leak(subject: Subject) -> str:
     call = subject.call
     _check_ids(subject)
+    check_own_batch(subject)
     has_mask = subject.takes_padding_mask
     pad = subject.pad
     if not has_mask:

@@ -1,7 +1,10 @@
 """Run a model in one dtype with its dropout off, so that a difference between runs is real."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -69,6 +72,25 @@ class InOneDtype(Interceptor):
         if isinstance(value, torch.dtype):
             return self.dtype if value.is_floating_point else value
         return list(map(self._cast, value)) if type(value) is list else value
+
+
+@contextmanager
+def without_checkpoints() -> Iterator[None]:
+    """Have `checkpoint(f, x)` just call f. A backward pass would rerun it outside our dtype.
+
+    Users import that function by its name, so what it calls is replaced.
+    """
+    names = getattr(sys.modules.get("torch.utils.checkpoint"), "__dict__", {})
+    plain = {
+        "CheckpointFunction": SimpleNamespace(apply=lambda function, _, *args: function(*args)),
+        "_checkpoint_without_reentrant_generator": lambda *_, **__: (step for step in [None]),
+    }
+    own = {name: names[name] for name in plain if name in names}
+    names.update({name: plain[name] for name in own})
+    try:
+        yield
+    finally:
+        names.update(own)
 
 
 @cache

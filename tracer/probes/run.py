@@ -13,7 +13,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
-from tracer.probes.precision import InOneDtype
+from tracer.probes.precision import InOneDtype, without_checkpoints
 from tracer.user_models.calling.call import Call, Inputs
 from tracer.user_models.calling.masks import Side
 from tracer.user_models.graph import recorder
@@ -126,7 +126,7 @@ def in_own_dtype(call: Call, faithful: bool = False, seed: int = 0) -> Iterator[
     mode = InOneDtype(dtype_of(call), faithful)
     torch.set_default_dtype(mode.dtype)
     try:
-        with mode:
+        with mode, without_checkpoints():
             yield
     finally:
         if mode.saw_a_write:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from tracer.probes.capacity import lift_capacities
 from tracer.probes.run import Run, compute, gap, record, record_graph
 from tracer.probes.verdicts import CannotCheck
 from tracer.user_models.calling.call import Call, Inputs
@@ -41,6 +42,7 @@ class Subject:
         self.fresh = twin.module if twin and not _was_loaded(self.module, twin.module) else None
         self._redraw(tensors(twin.module) if twin else {})
         self.inputs = call.sample()
+        lift_capacities(self.parts.values(), self._runs)
         # Some models apply their causal mask only in training, so look there if it can be done.
         self.training = True
         self.repeatable = self._repeats()
