@@ -4,6 +4,7 @@ FILE_BYTES = 4 * 2**20
 NOTEBOOK_BYTES = 64 * 2**20  # plots are saved inside it
 STATEMENT_SECONDS = 15  # for one statement at the top level of a file that is being loaded
 PROBED_PARAMS = 500_000_000  # in a model given to `check`, which copies it in float64
+PROBED_VALUES = 200_000_000  # that one pass makes, in a model that insists on its input's size
 PROBED_LAYERS = 128  # a class that is deeper is checked at a small depth only
 INPUT_ELEMENTS = 2**28  # in an example input that is given as a shape
 PASS_POSITIONS = 2**22  # batch times length, for traced code: its tokens are always real

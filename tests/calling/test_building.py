@@ -200,7 +200,7 @@ def test_optional_positions_are_switched_on_before_they_are_missed(switch, tmp_p
 def test_positions_that_come_from_outside_are_asked_for(tmp_path):
     edits = SIZES, f"{SIZES}, pos_encoder=None", "nn.Embedding(40, d_model)", "pos_encoder"
     edits += " + self.places(torch.arange(length))", ""
-    with pytest.raises(CannotTell, match="as pos_encoder: add"):
+    with pytest.raises(CannotTell, match="as pos_encoder: name the function"):
         tracer.check(written(tmp_path, *edits))
 
 
@@ -291,6 +291,7 @@ def test_a_wrapped_model_is_the_model(wrap, tmp_path):
         ("input_dim hid_dim n_layers pf_dim", "input d_model layers d_ff"),
         ("input_dim dim_feedforward num_layers", "d_model d_ff layers"),
         ("embed_dim hidden_dim seq_length", "d_model d_ff max_len"),
+        ("num_encoder seq_len_src vocab_size_tar", "encoder_layers max_len tgt_vocab"),
         ("image_size channels", "image_size channels"),
         ("pad_vocab_size_to layer_drop_rate type_vocab_size", "None None None"),
     ],

@@ -56,7 +56,7 @@ def test_a_failure_that_may_be_ours_says_what_to_state(edits, says, tmp_path):
 
 def test_an_attribute_that_a_script_sets_is_not_the_models_fault(tmp_path):
     (tmp_path / "train.py").write_text("model = load()\nmodel.cache = {}\n")
-    with pytest.raises(CannotTell, match=re.escape("inputs={'ids': 'SHAPE'}")):
+    with pytest.raises(CannotTell, match=re.escape("m = Net(...); m.cache = ...; m")):
         tracer.check(written(tmp_path, *first_doing("self.cache.clear()")))
 
 

@@ -94,7 +94,6 @@ def having(status, report):
     [
         {"t.view(B, T,": "t.view(batch_size, seq_len,"},
         {"t.view(B, T,": "t.view(-1, seq_len,"},
-        {"t.view(B, T,": "t.view(6, 22,"},
         {
             "self.layers =": "self.table = torch.ones(6, 2200, 1); self.layers =",
             "self.tokens(ids)": "self.tokens(ids) * self.table",
@@ -132,7 +131,7 @@ def test_a_slip_in_what_an_expression_calls_is_its_crash(check):
     ("name", "shape"), [("Net", "2x7:float"), ("Net", "2x7x32:float"), ("Forecaster", "2x7:int")]
 )
 def test_a_shape_that_it_does_not_take_is_bad_input(check, name, shape):
-    with pytest.raises(tracer.InputError, match="Say what it takes"):
+    with pytest.raises(tracer.InputError, match="Check what inputs gives it"):
         check(name, inputs=[shape])
 
 

@@ -3,10 +3,10 @@
 import ast
 import re
 
-from tracer.probes.kept_state import starts_afresh
 from tracer.probes.run import Run, gap, side_of
 from tracer.probes.subject import Subject
 from tracer.probes.verdicts import Bug, DoesNotApply, Unusual
+from tracer.user_models.calling.kept_state import starts_afresh
 from tracer.user_models.graph.graph import Op
 from tracer.user_models.loading.excerpts import (
     Place,

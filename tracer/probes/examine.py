@@ -1,12 +1,14 @@
 """Build the model, run every probe on it, and report what they found."""
 
+import dataclasses
 from collections.abc import Iterator
+from contextlib import suppress
 
 import torch
 from msgspec.structs import replace
 
 from tracer.config.load import Loaded, load_model
-from tracer.errors import InputError
+from tracer.errors import CannotTell, InputError
 from tracer.options import option
 from tracer.probes.after_crash import after_crash
 from tracer.probes.catalogue import AGAINST
@@ -14,12 +16,14 @@ from tracer.probes.guesses import without_doubt
 from tracer.probes.loss_function import check_cross_entropy, is_cross_entropy
 from tracer.probes.preparation import (
     Prepared,
+    TooLong,
     at_own_depth,
     prepare,
     with_positions,
 )
 from tracer.probes.results import cause_first, verdict
 from tracer.probes.run import dtype_of
+from tracer.probes.stated_sizes import refuse_stated_sizes
 from tracer.probes.suite import DEEP_PROBES, run_all, run_some
 from tracer.report import Report, Result
 from tracer.tracing.threads import one_thread
@@ -36,6 +40,35 @@ from tracer.user_models.stated import Stated
 
 def examine(target: object, stated: Stated, against: str | None) -> Report:
     model = load_model(against) if against else None
+    try:
+        report = _report(target, stated, model)
+    except TooLong as refusal:
+        return _at_smaller_constants(target, stated, model, refusal)
+    except CannotTell as refusal:
+        refuse_stated_sizes(target, stated, str(refusal))
+        raise
+    if crash := _crash_in(report):
+        refuse_stated_sizes(target, stated, f"{crash.location}: {crash.message}")
+    return report
+
+
+def _crash_in(report: Report) -> Result | None:
+    return next((r for r in report.results if r.name == "crash" and r.status == "fail"), None)
+
+
+def _at_smaller_constants(
+    target: object, stated: Stated, model: Loaded | None, refusal: TooLong
+) -> Report:
+    """Load the file again with a short length and a small batch, if the model then runs."""
+    if refusal.smaller and isinstance(target, str):
+        with suppress(InputError):
+            smaller = dataclasses.replace(stated, args={**refusal.smaller, **stated.args})
+            if not _crash_in(report := _report(target, smaller, model)):
+                return report
+    raise refusal
+
+
+def _report(target: object, stated: Stated, model: Loaded | None) -> Report:
     with (
         random_state_kept(),
         contained(),

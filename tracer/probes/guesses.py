@@ -24,10 +24,11 @@ def without_doubt(
     """
     failures = [result for result in results if result.status == "fail"]
     own = _own_failures(target, first, failures) if failures else []
+    is_warned = any(r.status == "warn" and r.name in _DEPEND_ON_SIZES for r in results)
+    if (own != failures or is_warned) and (certain := without_guesses(target, first)):
+        return certain, run_all(certain)
     if own == failures:
         return first, results
-    if certain := without_guesses(target, first):
-        return certain, run_all(certain)
     question = ask_for(first.built.name, first.built.unknown)
     if not own:
         raise question

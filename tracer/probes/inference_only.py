@@ -8,10 +8,10 @@ from types import MethodType
 
 from torch import Tensor
 
-from tracer.probes.kept_state import starting_afresh
 from tracer.probes.one_token import after_a_past
 from tracer.user_models.calling.call import Call, Inputs
 from tracer.user_models.calling.construct import Built
+from tracer.user_models.calling.kept_state import starting_afresh
 from tracer.user_models.decoding.caches import kept
 from tracer.user_models.preserve import preserved
 

@@ -7,12 +7,12 @@ import torch
 from torch import nn
 
 from tracer.errors import InputError
-from tracer.probes.kept_state import starts_afresh
 from tracer.probes.verdicts import Bug, CannotCheck, Unusual
 from tracer.user_models.calling import blame
 from tracer.user_models.calling.call import Call, Inputs, has_no_matrix
 from tracer.user_models.calling.construct import Built
 from tracer.user_models.calling.conventions import ATTENTION_INPUTS, LIMIT, is_named, meaning
+from tracer.user_models.calling.kept_state import starts_afresh
 from tracer.user_models.calling.refusal import refusal
 from tracer.user_models.calling.results import Unreadable
 from tracer.user_models.calling.sizes import size_name

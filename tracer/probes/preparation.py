@@ -1,6 +1,6 @@
 """Build a copy of the model that is ours to probe, and find how to call it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -10,20 +10,30 @@ from torch import Tensor, nn
 
 from tracer import limits
 from tracer.errors import CannotTell, InputError
+from tracer.options import option
 from tracer.probes.inference_only import fit_to_probe
 from tracer.probes.subject import Subject
 from tracer.user_models.calling.arguments import Choices
 from tracer.user_models.calling.call import Call
 from tracer.user_models.calling.construct import OWN_SIZES, Built, ask_for, build, first_usable
+from tracer.user_models.calling.conventions import BATCH_SIZE, is_named
 from tracer.user_models.calling.discover import find_call
-from tracer.user_models.calling.sizes import DEPTHS
+from tracer.user_models.calling.sizes import DEPTHS, size_name
+from tracer.user_models.calling.trials import Trial
 from tracer.user_models.failure import FAILURES, Crash, describe
 from tracer.user_models.graph.shape_only import Unallocated
 from tracer.user_models.preserve import private_copy, tensors
 from tracer.user_models.stated import Stated
 
 _CHOICES = (Choices(), Choices(keep="widths"), OWN_SIZES)
+_SHORT, _FEW = 18, 2  # a length and a batch size, in place of a file's constants
 SHORTEST = 4  # the probes compare a position with two before it and one after
+
+
+class TooLong(CannotTell):
+    """The only input that a model takes is too large. `smaller` may change its file's constants."""
+
+    smaller: Mapping[str, object] = {}
 
 
 @dataclass
@@ -86,7 +96,7 @@ def prepared_from(target: object, built: Built) -> Prepared:
         twin = None if built.live else build(target, built.stated, built.choices, seed=1)
     if not twin or twin.module is built.module:
         built, twin = replace(built, module=_copy(built), live=False), None
-    call = find_call(built)
+    call = find_call(built, vet=partial(_refuse_if_long, built))
     if built.is_guessed and not call.signal and call.lengths["source"] <= SHORTEST:
         raise ask_for(built.name, built.unknown)  # a guess may be its length, so another is tried
     return Prepared(built, fit_to_probe(built, call), twin)
@@ -110,6 +120,25 @@ def _refuse_if_large(built: Built, kind: type = nn.Parameter) -> None:
             f"{built.name} has {count:,} parameters, and the limit for a check is "
             f"{limits.PROBED_PARAMS:,}: name its class, or build it smaller"
         )
+
+
+def _refuse_if_long(built: Built, tried: Trial) -> None:
+    """Refuse a model that insists on so large an input that the probes would take minutes."""
+    call = tried.call
+    if not call.needs or tried.seen.values <= limits.PROBED_VALUES:
+        return
+    numbers = {name: value for name, value in built.constants.items() if type(value) is int}
+    lengths = (name for name in numbers if size_name(name) == "max_len")
+    smaller = {name: _SHORT for name in lengths if numbers[name] in call.lengths.values()}
+    smaller |= {name: _FEW for name in numbers if is_named(name, BATCH_SIZE)}
+    batch, length = call.extent(call.sample(), "source")
+    error = TooLong(
+        f"{built.name} runs only at {batch} × {length} positions, where a pass makes "
+        f"{tried.seen.values:,} values, and the limit for a check is {limits.PROBED_VALUES:,}: "
+        f"make its length, batch size or width smaller, with {option('args')} or in its code"
+    )
+    error.smaller = smaller
+    raise error
 
 
 def _copy(built: Built) -> nn.Module:

@@ -1,5 +1,6 @@
 """Try a constructor with the arguments that its file, its project and our guesses give it."""
 
+import builtins
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -118,6 +119,15 @@ def _attempt(target: Builder, filler: Filler, given: Mapping[str, object], seed:
         if is_out_of_memory(error):
             raise Crash(f"building {name_of(target)}", error) from None
         return Attempt(filler, error=error)
+
+
+def set_unbound_globals(target: Builder, args: Mapping[str, object]) -> None:
+    """Give its file the stated globals that it reads, and leaves to a script to set."""
+    if scope := usage.namespace_of(target).get("__scope__"):
+        read = {name for statement in scope.statements for name in statement.reads}
+        for name in args.keys() & read - scope.setters.keys() - scope.namespace.keys():
+            if not hasattr(builtins, name):
+                scope.namespace[name] = scope.project.assumed[name] = args[name]
 
 
 def name_of(target: Builder) -> str:

@@ -7,12 +7,14 @@ import re
 from difflib import get_close_matches
 from traceback import walk_tb
 from types import FunctionType, ModuleType
+from typing import Any
 
 from torch import Tensor, nn
 
 from tracer.user_models.calling.sizes import stand_in
 from tracer.user_models.failure import is_users
 from tracer.user_models.loading.neighbours import files_near
+from tracer.user_models.loading.related import related_text
 from tracer.user_models.loading.usage import namespace_of
 
 _OWN_SLIP = re.compile(
@@ -57,7 +59,9 @@ def fails_on_any_input(error: BaseException) -> bool:
     if not any(is_users(frame.f_globals.get("__name__", "")) for frame in frames):
         return False
     if type(error) is NameError:  # a size may be a global that another file sets
-        return stand_in(error.name or "") is None
+        *_, (frame, _) = walk_tb(error.__traceback__)
+        name = error.name or ""
+        return stand_in(name) is None and not _is_set_elsewhere(name, frame.f_globals)
     if isinstance(error, UnboundLocalError):
         return _is_read_too_soon(error)
     if isinstance(error, AttributeError) and _is_never_set(error):
@@ -96,8 +100,16 @@ def _is_never_set(error: AttributeError) -> bool:
     texts = ["".join(linecache.getlines(file)) for file in files]
     if any("setattr(" in text for text in texts):
         return False
-    texts += [text for _, text in files_near(namespace_of(kind))]  # a script may set it up
-    return not any(re.search(rf"(?<!self)\.{error.name} *=[^=]", text) for text in texts)
+    return not _is_set_elsewhere(error.name, namespace_of(kind), *texts)
+
+
+def _is_set_elsewhere(name: str, names: dict[str, Any], *own: str) -> bool:
+    """Whether a file of the project sets an attribute or a global from outside, to set it up."""
+    texts = [*own, *(text for _, text in files_near(names))]
+    texts += [related_text(names["__scope__"])] if "__scope__" in names else []
+    by_name = r"setattr\([^,()]+, *|(?<!self)\.(register_\w+|add_module)\( *"
+    setter = re.compile(rf"(?<!self)\.{name} *=[^=]|({by_name})['\"]{name}['\"]")
+    return any(map(setter.search, texts))
 
 
 def is_the_machines(error: BaseException) -> bool:

@@ -88,8 +88,9 @@ def _meant_to_be_causal(
 
 def _generates(built: Built) -> bool:
     """Whether it has a decoder's parts, its context window, or a way to continue a text."""
-    parts = submodules(built.module).values()
-    has_part = any(is_named(type(part).__name__, conventions.DECODER) for part in parts)
+    parts = {type(part).__name__ for part in submodules(built.module).values()}
+    unmasked = (name for name in parts if not is_named(name, conventions.BIDIRECTIONAL))
+    has_part = any(is_named(name, conventions.DECODER) for name in unmasked)
     has_context = any(is_named(name, conventions.CONTEXT) for name in built.arguments)
     has_a_cache = not {"start_pos", "input_pos"}.isdisjoint(parameters(built.module.forward))
     continues = has_a_cache or hasattr(built.module, "generate")

@@ -20,8 +20,12 @@ from tracer.user_models.calling.conventions import (
     is_named,
 )
 from tracer.user_models.calling.sizes import size_name
+from tracer.user_models.loading.missing import Missing, cause
 
-_GENERIC = ("builtins", "inspect", "typing", "types", "argparse", "collections.abc")
+_GENERIC = (  # the packages whose classes hold any settings, and have none of their own
+    *("builtins", "inspect", "typing", "types", "argparse", "collections"),
+    *("omegaconf", "ml_collections", "easydict", "yacs", "box", "munch", "addict"),
+)
 
 
 def is_config(parameter: Parameter) -> bool:
@@ -43,7 +47,9 @@ def find_config(
 ) -> object | None:
     """Return the config's class, or else a config among the file's names, or else None."""
     for kind in (getattr(target, "config_class", None), *annotated(parameter, names)):
-        if isinstance(kind, type) and kind.__module__ not in _GENERIC:
+        if isinstance(kind, Missing) and isinstance(cause(kind), NameError):
+            bool(kind)  # its own class can't be defined, so this raises with the reason
+        if isinstance(kind, type) and kind.__module__.partition(".")[0] not in _GENERIC:
             return kind
     nearby = {name: value for name, value in names.items() if not name.startswith("_")}
     ranked = sorted(nearby, key=lambda name: (is_named(name, OTHER_CONFIG), name != parameter.name))

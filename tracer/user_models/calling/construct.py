@@ -18,14 +18,15 @@ from tracer.user_models.calling.attempts import (
     as_its_project_says,
     attempts_at,
     name_of,
+    set_unbound_globals,
     until_built,
     variants,
 )
 from tracer.user_models.calling.blame import fails_on_any_input, is_precondition, is_the_machines
-from tracer.user_models.calling.builders import Builder, builders
-from tracer.user_models.calling.conventions import is_named
+from tracer.user_models.calling.builders import Builder, builders, is_same_class
+from tracer.user_models.calling.conventions import PART, is_named
 from tracer.user_models.calling.sizes import constant_sizes, read_sizes, size_name
-from tracer.user_models.calling.wrappers import FunctionModule, takes_tensors, unwrapped
+from tracer.user_models.calling.wrappers import FunctionModule, model_in, takes_tensors, unwrapped
 from tracer.user_models.failure import Crash, contained, is_out_of_memory
 from tracer.user_models.loading import usage
 from tracer.user_models.preserve import random_state_kept
@@ -34,6 +35,7 @@ from tracer.user_models.stated import UNSTATED, Stated
 SMALL_SIZES, OWN_SIZES = Choices(), Choices(keep="all")
 _USUAL_WIDTHS = {64, 128, 256, 384, 512, 768, 1024}
 _PAPERS_SIZES = {"d_model": 512, "heads": 8, "d_ff": 2048, "max_len": 100}
+SUPPLY_IT = "Put what it lacks in place, and try again"
 T = TypeVar("T")
 
 
@@ -48,6 +50,7 @@ class Built:
     live: bool = False  # it was given as an instance, so it is the user's to keep
     stated: Stated = UNSTATED
     invented: frozenset[str] = frozenset()  # the arguments whose values we made up
+    lacking: frozenset[str] = frozenset()  # those of them for which its file has no value
     unknown: tuple[str, ...] = ()  # those of no known meaning; see `choices.guess`
     choices: Choices = SMALL_SIZES
     left_off: tuple[str, ...] = ()  # optional positions, such as `rope=None`
@@ -58,6 +61,22 @@ class Built:
     @property
     def is_guessed(self) -> bool:
         return bool(self.choices.guess and self.unknown)
+
+
+class WantsSizes(CannotTell):
+    """The user's example doesn't fit some sizes that we made up, and may fit these."""
+
+    def __init__(self, message: str, sizes: Mapping[str, int]) -> None:
+        super().__init__(message)
+        self.sizes = sizes
+
+
+class MayBeASwitch(CannotTell):
+    """A crash that is the model's own, unless it comes of the switches that we turned on or off."""
+
+    def __init__(self, message: str, crash: Crash, is_on: bool) -> None:
+        super().__init__(message)
+        self.crash, self.is_on = crash, is_on
 
 
 def build(
@@ -77,6 +96,7 @@ def build(
         raise InputError(f"{quote(target)} is not a model: name a class, a builder or an nn.Module")
     if takes_tensors(target):
         return Built(FunctionModule(target), name_of(target), {}, {}, stated=stated)
+    set_unbound_globals(target, stated.args)
     with contained(), random_state_kept():
         return _construct(target, stated, choices, seed)
 
@@ -98,6 +118,8 @@ def first_usable(
             if (key := str(built.arguments)) not in tried:
                 tried.append(key)
                 return use(built)
+        except WantsSizes as wish:
+            waiting.insert(0, (replace(choice, sizes={**choice.sizes, **wish.sizes}), has_variants))
         except (Crash, CannotTell) as failure:
             if (built and built.live) or is_out_of_memory(getattr(failure, "error", failure)):
                 raise
@@ -111,18 +133,26 @@ def first_usable(
                 others = (*variants(choice, built.unknown), *_at_named_sizes(built, failure))
                 waiting[:0] = [(other, False) for other in others]
                 waiting += [(replace(choice, project=False), True)] if built.read_from else []
+    raise _to_report(failures)
+
+
+def _to_report(failures: list[InputError]) -> InputError:
+    """Return a crash that no value of ours can have caused, or else the first failure."""
     sure = (f for f in failures if isinstance(f, Crash) and fails_on_any_input(f.error))
     if certain := next(sure, None):
-        raise certain
+        return certain
+    switched = {f.is_on: f.crash for f in failures if isinstance(f, MayBeASwitch)}
+    if len(switched) == 2 and switched[True].location == switched[False].location:
+        return switched[True]
     first = failures[0]
     if (
         isinstance(first, Crash)
         and len({getattr(f, "location", first.location) for f in failures}) > 1
     ):
-        raise CannotTell(  # it fails elsewhere at other sizes, so ours may be the cause
+        return CannotTell(  # it fails elsewhere at other sizes, so ours may be the cause
             f"can't find sizes that it runs at: {first}. Give its own with {option('args')}"
         )
-    raise first
+    return first
 
 
 def _at_named_sizes(built: Built, failure: InputError) -> Iterator[Choices]:
@@ -140,16 +170,24 @@ def _at_named_sizes(built: Built, failure: InputError) -> Iterator[Choices]:
 
 
 def spell_call(name: str, arguments: Mapping[str, object]) -> str:
-    return f"{name}({', '.join(f'{key}={quote(value)}' for key, value in arguments.items())})"
+    given = ", ".join(f"{key}={quote(value)}" for key, value in arguments.items())
+    return f"{name}({given})" if given or name.isidentifier() else name  # it may be an expression
 
 
 def ask_for(name: str, unknown: Sequence[str]) -> CannotTell:
     """Return the refusal that names every argument that must be stated."""
     names = dict.fromkeys(unknown, "VALUE")
-    return CannotTell(
-        f"can't tell what to give {name} as {', '.join(names)}: add {option('args', names)}, or "
-        f"name an expression that builds it, as in FILE.py:{name}(...)"
-    )
+    example = f"as in FILE.py:{name}(...)"
+    cure = f"add {option('args', names)}, or name an expression that builds it, {example}"
+    if any(is_named(argument, PART) for argument in names):  # an option can't spell a module
+        builder = f"name the function or the class that builds it; or an expression, {example}"
+        cure = f"{builder}; or {watch_it()}"
+    return CannotTell(f"can't tell what to give {name} as {', '.join(names)}: {cure}")
+
+
+def watch_it() -> str:
+    """Return the cure that suits any model with a training script."""
+    return f"name your training script in its place, with {option('run', True)}"
 
 
 def _construct(target: Builder, stated: Stated, choices: Choices, seed: int) -> Built:
@@ -184,7 +222,7 @@ def _by_a_builder(
         except InputError as error:
             slips += [error] if isinstance(error, Crash) and fails_on_any_input(error.error) else []
             continue
-        if isinstance(built.module, target):  # type: ignore[arg-type]
+        if any(is_same_class(kind, target) for kind in type(built.module).__mro__):
             return built
     parts = [name for name in own.filler.unknown if is_named(name, "(en|de)coder")]
     if slips and parts:
@@ -197,10 +235,10 @@ def _built(target: Builder, attempt: Attempt, stated: Stated) -> Built:
     assumed = usage.globals_set(target) or usage.globals_set(type(attempt.module))
     for key in sorted(stated.args.keys() - filler.used - assumed.keys()):
         raise InputError(f"{name} takes no argument {quote(key)}{suggest(key, filler.offered)}")
-    if not isinstance(attempt.module, nn.Module):
+    if not (found := model_in(attempt.module)):
         kind = type(attempt.module).__name__
         raise InputError(f"{name} gives a {kind}, which is not an nn.Module")
-    module = unwrapped(attempt.module)
+    module = unwrapped(found[0])
     names = {**usage.file_names(type(module)), **filler.names}
     arguments = assumed | filler.filled
     invented = (filler.invented | assumed.keys() - stated.args.keys()) & arguments.keys()
@@ -211,6 +249,7 @@ def _built(target: Builder, attempt: Attempt, stated: Stated) -> Built:
         arguments,
         stated=stated,
         invented=frozenset(invented),
+        lacking=frozenset(filler.lacking & invented),
         unknown=(*filler.parts, *filler.unknown),
         choices=filler.choices,
         left_off=tuple(filler.left_off),
@@ -232,16 +271,32 @@ def _refusal(
     guessed = [attempt for attempt in attempts if attempt.filler.choices.guess]
     if guessed and all(own.error and fails_on_any_input(own.error) for own in guessed):
         return _refusal(target, guessed, at_other_sizes)  # each switch was tried on and off
+    for lack in (own.error for own in attempts if own.error and _lacks_its_own_file(own)):
+        return CannotTell(f"{Crash(f'building {name}', lack)}. {SUPPLY_IT}")
     if filler.unknown:  # with a guess for each it got further, and may have asked for more
         return ask_for(name, [key for attempt in attempts for key in attempt.filler.unknown])
     is_unset = isinstance(error, NameError) or bool(re.search("NoneType|abstract", str(error)))
     is_ours = filler.invented and not _fails_at_any_size(attempts[0], at_other_sizes)
     if is_ours or filler.parts or is_the_machines(error) or is_unset:
-        return CannotTell(
-            f"can't work out how to build {name}: {crash}. Give its arguments with "
-            f"{option('args')}, or name an expression that builds it, as in FILE.py:{name}(...)"
-        )
+        return CannotTell(f"can't work out how to build {name}: {crash}. {_cure(name, error)}")
     return crash
+
+
+def _cure(name: str, error: BaseException) -> str:
+    """Return what to do about a constructor that failed, and may have failed by our fault."""
+    if type(error) is NameError:
+        return f"Set it with {option('args', {error.name: 'VALUE'})}"
+    if not name.isidentifier():
+        return "Check the expression's arguments"
+    expression = f"name an expression that builds it, as in FILE.py:{name}(...)"
+    return f"Give its arguments with {option('args')}, or {expression}"
+
+
+def _lacks_its_own_file(attempt: Attempt) -> bool:
+    """Whether it failed for want of a file that its code names, and no argument of ours."""
+    file = attempt.error.filename if isinstance(attempt.error, FileNotFoundError) else None
+    texts = (value for value in attempt.filler.filled.values() if isinstance(value, str))
+    return isinstance(file, str) and not any(str.__str__(text) in file for text in texts)
 
 
 def _fails_at_any_size(first: Attempt, at_other_sizes: Callable[[], Attempt]) -> bool:

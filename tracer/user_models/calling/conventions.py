@@ -16,6 +16,7 @@ _COUNT = r"(n|num|nb|no|number)_?(of_)?"
 _WIDTH = r"_?(d|dims?|dimensions?|size|sz|width|units|features)"
 _SOURCE = r"(src|source|enc|encoder|inp|input)"
 _TARGET = r"(tgt|trg|tar|targ|target|dec|decoder|out|output)"
+_SIDE = r"enc|dec|encoder|decoder|src|source|tgt|trg|tar|target"
 _ID = r"(_?tok(en)?)?(_?(id|idx|ix|index|value))?"
 
 # A constructor's arguments.
@@ -26,11 +27,11 @@ SIZES = {
     "": r".*_(to|path|file|dir|name|type|fn|weight|coef|multiple)|(use|is|has|tie|share)_.*"
     r"|.*(layer_?drop|drop_?path).*|chunk_size_.*",
     "src_vocab": rf"({_COUNT})?({_SOURCE}|in)_?(vocab|voc|tokens|ntokens?).*|(src|source)_(size|v)"
-    rf"|({_COUNT}|v_?|vocab(_size)?_?)(src|source|enc|encoder)(_vocab|_tokens|_words)?"
-    rf"|{_COUNT}{_SOURCE}_(embeddings|words)",
+    rf"|({_COUNT}|v_?)(src|source)|(v_?|vocab(_size)?_?){_SOURCE}"
+    rf"|({_COUNT}|v_?){_SOURCE}_(vocab|embeddings|words)",
     "tgt_vocab": rf"({_COUNT})?{_TARGET}_?(vocab|voc|tokens|ntokens?).*|(tgt|trg)_(size|v)"
-    rf"|({_COUNT}|v_?|vocab(_size)?_?)(tgt|trg|target|dec|decoder)(_vocab|_tokens|_words)?"
-    rf"|{_COUNT}{_TARGET}_(embeddings|words)",
+    rf"|({_COUNT}|v_?)(tgt|trg|target)|(v_?|vocab(_size)?_?){_TARGET}"
+    rf"|({_COUNT}|v_?){_TARGET}_(vocab|embeddings|words)",
     "vocab": rf".*vocab.*|v|{_COUNT}(words?|embeddings|chars|characters|symbols|tokens?)"
     r"|(voc|alphabet|dict|dictionary|token)_size|words",
     "kv_heads": r".*(kv|key_value)_?(heads?|groups)(_num)?"
@@ -51,7 +52,7 @@ SIZES = {
     r"|tokens|steps)"
     r"(_encoding|_embeddings?|_size)?|maxlen|(n|num)_(positions?|pos|steps|context|seq)"
     r"|(context|ctx)(_len|_length|_size|_window)?|(\w+_)?seq(uence)?_?(len|length|size)"
-    r"|(src|tgt|trg)_(len|time_?steps)",
+    r"|(src|tgt|trg)_len|((src|tgt|trg)_)?time_?steps",
     "d_model": r"d|dims|size|width|(n_|num_)?features|d_(in|out|embed|embd|emb|embedding|word_vec)"
     rf"|emsize|n_state|(word_|token_)?(embed|embedding|embeddings|embd|emb|model|wordvec)({_WIDTH})"
     r"|emb|embed|(n|num|dim)_(model|emb|embed|embd|embedding)|n_dim|(key|query|value)_size"
@@ -63,7 +64,7 @@ SIZES = {
     "classes": rf"{_COUNT}(class(es)?|labels?|tags|categories)|(class|label)(es|s)?_(num|size)",
     "image_size": r"(image|img|im)_?(size|dim|res|resolution|shape)|(input_)?resolution",
     "patch_size": r"patch(_size|_res)?|p_size",
-    "channels": rf"(in_?|input_|img_|image_|{_COUNT})?(channels?|chans)|in_ch?|c_(dim|in)",
+    "channels": rf"(in_?|input_|im_|img_|image_|{_COUNT})?(channels?|chans)|in_ch?|c_(dim|in)",
     "dropout": r"p|(.*_)?p?drop(out)?(_p|_prob|_probability|_rate|_ratio|_value)?|dropout_\w+",
 }
 """Beyond config/spellings.py. The first match wins, and the empty name is for what is no size."""
@@ -79,6 +80,8 @@ VALUES: dict[str, object] = {
     r"i|layer_(id|idx|index)": 0,
     r"(max_)?batch(_size)?": 32,
     r"(pred(iction)?|forecast|label)_(len|length|steps|horizon)|horizon": 6,
+    r"(image|img|im)_(height|width|h|w)": 32,
+    r"patch_(height|width|h|w)": 8,
     r"label_smoothing": 0.0,
     r"multiple_of": 8,
     r"(.*_)?(init_(std|range)|initializer_range)": 0.02,
@@ -94,14 +97,20 @@ VALUES: dict[str, object] = {
 }
 """For a required argument that is no size."""
 
-STACK = r"^(enc|dec|encoder|decoder|lm|gpt|text|transformer)_|_(enc|dec)(oder)?$"  # on any size
+STACK = rf"^(enc|dec|encoder|decoder|lm|gpt|text|transformer)_|_({_SIDE})$"  # on any size
 POSITIONS = r"(use_|with_|apply_)?(rope|rotary|pos(ition(al)?)?_?(enc|emb))\w*|theta|pe"
 TEXT = r".*_(type|method|mode|name|strategy|kind|style)|moe"
 SHAPE = r"(.*_)?shape|chw"
 WORD_VECTORS = r"(\w+_)?(emb|embed|embedding|word|glove)s?_(matrix|vectors)"
+PART = (  # a module, which no option can spell
+    r"(\w+_)?((en|de)coder|generator|backbone|(?<!d_)(?<!dim_)model|(?<!n_)(?<!num_)blocks?)"
+    r"|(src|tgt|trg)_embed(der|ding)?"
+)
 FLAG = r"(is|use|has|with|add|apply|return|enable)_\w+|causal|mask(ed|ing)?"
+BATCH_SIZE = r"batch_?size"
 LIMIT = r".*(max|block_size|context|ctx|position).*"  # of a length, as against the only one
 VOCABULARY = r"(\w+_)?((word|token|char)s?_?(to|2)_?(idx|ix|ids?|index)|stoi|tokenizer)"
+TOKEN_TO_ID = r"(token|piece)_to_id|convert_tokens_to_ids"  # a tokenizer's method
 CONFIG_ARGUMENT = r"(.*_)?(config|configs|c|cfg|conf|args|params|hparams|hp|opts?|settings)"
 CONFIG_CLASS = r"(.*_)?(config|configuration|cfg|args|arguments|params|hyperparameters|settings)"
 CONFIG_SECTION = (
@@ -125,7 +134,7 @@ TEST_FILE = r"(conf)?tests?(_.*)?|.*_test|.*sweep.*"
 TARGET = (
     rf"(padded_|shifted_)?({_TARGET}|y|ys|mel|ans|answer|caption)s?(_\w+|[xX]|ids|in|inputs?|seq)?"
 )
-LABELS = r"targets?|labels?|y"
+LABELS = r"targets?|(m?lm_|masked_lm_)?labels?|y"
 MEMORY = (
     r"mem(ory)?|m|z|context|ctx|kv|x_?(kv|enc|a)|enc(oder|oded)?(_\w+)?|cross_\w+"
     r"|\w+_(enc|encoded|memory)|e_outputs?"
@@ -158,7 +167,8 @@ SET_UP = r"(setup|set_up|prepare|allocate|build|init)\w*"
 # The words in a class's name, and its settings.
 
 BIDIRECTIONAL = (
-    r"(.*_)?((al|ro|de|distil)?berta?|mlm|masked_(lm|language)|bidirectional|diffusion)(_.*)?"
+    r"(.*_)?((al|ro|de|distil)?berta?(m?lm)?|mlm|masked_(lm|language)|bidirectional|diffusion)"
+    r"(_.*)?"
 )
 EMBEDDING = r".*(embed(ding)?s?|embedder|pos\w*_enc\w*)"
 ENCODER = r".*(encoder|tagger).*"

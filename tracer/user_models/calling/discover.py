@@ -1,6 +1,7 @@
 """Work out how to call a model, by trying the calls that its example or its signature allows."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -11,10 +12,11 @@ from tracer.user_models.calling import blame, conventions, trials
 from tracer.user_models.calling.arguments import parameters
 from tracer.user_models.calling.call import Call
 from tracer.user_models.calling.causality import with_causality
-from tracer.user_models.calling.construct import Built
+from tracer.user_models.calling.construct import Built, WantsSizes
 from tracer.user_models.calling.conventions import is_named
 from tracer.user_models.calling.examples import StatedCall
 from tracer.user_models.calling.fixed_sizes import wants_other_sizes
+from tracer.user_models.calling.kept_state import starting_afresh
 from tracer.user_models.calling.refinements import (
     given_positions,
     with_head,
@@ -37,10 +39,13 @@ _MOST_STEPS = 20_000  # in all the trials that fail
 _MOST_RETRIED = 3  # of the calls that got furthest
 
 
-def find_call(built: Built, needs_logits: bool = True) -> Call:
+def find_call(
+    built: Built, needs_logits: bool = True, vet: Callable[[Trial], None] | None = None
+) -> Call:
     """Return how to call a model. A trace doesn't need its logits, so any output will do for one.
 
-    Raises ForwardCrash if the fault is the model's, and otherwise CannotTell.
+    Raises ForwardCrash if the fault is the model's, and otherwise CannotTell. `vet` is given the
+    first trial that runs, and may refuse it before any more passes are made.
     """
     parts = submodules(built.module).values()
     if built.live and any(map(is_lazy_layer, parts)):
@@ -51,14 +56,17 @@ def find_call(built: Built, needs_logits: bool = True) -> Call:
         )
     with preserved(built.module), contained(), torch.no_grad():
         _set_training(built, False)
-        found = _first_that_runs(built, _candidates(built))
+        with preserved(built.module):  # a trial may fill a cache
+            found = _fitted(built)
+        if vet and not found.error:
+            vet(found)
         if isinstance(found.error, Unreadable) and not needs_logits:
             return replace(found.call, causal=built.stated.causal)
         if found.error:
             raise refusal(built, found)
         if needs_logits and built.stated.inputs is None and _is_no_target(found):
             raise cannot_call(built, "its second argument is neither a target nor its labels")
-        call = with_layout(with_head(found.call))
+        call = with_layout(with_head(starting_afresh(found.call) if needs_logits else found.call))
         if built.stated.inputs is None:
             call = with_positions(with_labels(with_batch_axis_or_none(call)))
         call = _for_training(built, call)
@@ -68,6 +76,17 @@ def find_call(built: Built, needs_logits: bool = True) -> Call:
 def _set_training(built: Built, training: bool) -> None:
     for part in submodules(built.module).values():
         part.training = training
+
+
+def _fitted(built: Built) -> Trial:
+    """Return the best trial, unless a stated example failed on sizes that we made up."""
+    wanted = {} if built.stated.inputs is None else StatedCall(built).wanted_sizes()
+    if wanted.keys() <= built.choices.sizes.keys():
+        return _first_that_runs(built, _candidates(built))
+    with suppress(ForwardCrash, CannotTell):
+        if not (found := _first_that_runs(built, _candidates(built))).error:
+            return found
+    raise WantsSizes(f"the example doesn't fit {built.name}: give its sizes", wanted)
 
 
 def _candidates(built: Built) -> list[Call]:
@@ -128,7 +147,15 @@ def _first_that_runs(built: Built, calls: list[Call]) -> Trial:
     usual = [t for t in failed if not t.call.needs or isinstance(t.error, Unreadable)] or failed
     furthest = _furthest(usual, calls[0])[0]
     is_further = furthest.seen.steps > usual[0].seen.steps + _A_FEW_STEPS
+    is_further |= bool(furthest.seen.tables) and usual[0].seen.failed_on_input
     best = furthest if is_further or isinstance(furthest.error, Unreadable) else usual[0]
+    if best.error and blame.is_precondition(
+        best.error
+    ):  # it may fail later at sizes that it allows
+        allowed = [t for t in failed if t.call.needs and t.error and t.seen.tables]
+        allowed = [t for t in allowed if t.error and not blame.is_precondition(t.error)]
+        later = [t for t in allowed if t.seen.steps > best.seen.steps + _A_FEW_STEPS]
+        return _furthest(later, best.call)[0] if later else best
     if best.error and wants_other_sizes(built, best.call, best.error):
         alike = [t for t in failed if t.call.sequence_first == best.call.sequence_first]
         at_its_own = _furthest(
@@ -168,8 +195,10 @@ def _trials(
             return
         if isinstance(bare.error, Unreadable):
             yield trial(replace(bare.call, returns_loss=True))
-    firsts = {str(call.roles): call for call in reversed(calls)}
-    for call in reversed(firsts.values()):
+    firsts: dict[str, Call] = {}
+    for call in calls:
+        firsts.setdefault(f"{call.roles} {call.vocabs}", call)
+    for call in firsts.values():
         yield from unbatched_trials(trials.without_masks(call))
     yield from map(trial, with_set_up(trials.without_masks(calls[0])))
     if failed and built.stated.inputs is None:  # it may insist on positions that look optional

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from inspect import Parameter
 from itertools import count
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from tracer.user_models.calling.conventions import EXTRAS, TARGET, is_named, mea
 from tracer.user_models.calling.feed import Extra, Given, Role
 from tracer.user_models.calling.masks import Mask, Side, recognise
 from tracer.user_models.calling.shapes import StatedShape, parse_inputs
+from tracer.user_models.calling.sizes import size_name
 from tracer.user_models.calling.templates import Slot, fill, mapped
 from tracer.user_models.calling.unbatched import unbatched
 from tracer.user_models.stated import Example
@@ -62,6 +64,21 @@ class StatedCall:
         example = fill(self.template, copies)
         self.built.module(*example.args, **example.kwargs)
 
+    def wanted_sizes(self) -> dict[str, int]:
+        """Return the vocabularies and the length that the example needs, where we made ours up."""
+        ids = [v for v in self.values.values() if _dtype(v) != "float" and len(_sizes(v)) == 2]
+        highest = max((int(v.max()) for v in ids if isinstance(v, Tensor) and v.numel()), default=0)
+        ours = {size_name(name, self.built.arguments) for name in self.built.lacking}
+        wanted = {
+            size: highest + more
+            for size, more in (("vocab", 1), ("src_vocab", 1), ("tgt_vocab", 3))
+            if size in ours and self.built.sizes.get(size, 0) <= highest
+        }
+        longest = max((max(_sizes(value)) for value in ids), default=0)
+        if "max_len" in ours and longest not in (0, self.built.sizes.get("max_len")):
+            wanted["max_len"] = longest
+        return wanted
+
     def candidates(self) -> Iterator[Call]:
         """Yield the calls that the example may stand for: at small sizes, then at its own."""
         plain = replace(signature.plain_call(self.built), template=self.template)
@@ -76,6 +93,7 @@ class StatedCall:
             for floats in self._float_sides(roles)
             for call in self._laid_out(replace(plain, roles=roles), floats)
         ]
+        found += [_with_floats(call, self._untyped(call)) for call in found if self._untyped(call)]
         # A second input that is named as a target is one, even if its length can't be changed.
         named = [call for call in found if _names_its_target(call)]
         for calls in (named, [call for call in found if not _names_its_target(call)]):
@@ -84,6 +102,11 @@ class StatedCall:
                 for needs in ("these lengths", "these sizes"):
                     batch = {"batch": call.lengths["batch"]} if needs == "these lengths" else {}
                     yield replace(call, lengths={**call.example, **batch}, needs=needs)
+
+    def _untyped(self, call: Call) -> list[str]:
+        """Return the other inputs that were taken for ids, though their shapes don't say so."""
+        ids = (name for name, given in call.given.items() if given.tensor.dtype == torch.long)
+        return [name for name in ids if not _dtype(self.values[name])]
 
     def _float_sides(self, roles: Mapping[str, Role]) -> Iterator[set[Side]]:
         """Yield which inputs are floats. A shape with two axes may be either, if it doesn't say."""
@@ -95,6 +118,8 @@ class StatedCall:
         yield floats
         if not dtypes["source"]:
             yield floats ^ {"source"}
+        if [*dtypes.values()] == ["", ""] and not floats:
+            yield {*_SIDES}
 
     def _laid_out(self, call: Call, floats: set[Side]) -> Iterator[Call]:
         """Yield the call with the batch first, with the length first, and as an image or sound."""
@@ -105,6 +130,10 @@ class StatedCall:
         if not floats and all(len(shape) == 1 for shape in shapes.values()):
             sizes = {"batch": 1} | {side: shapes.get(side, source)[0] for side in _SIDES}
             yield self._with_others(unbatched(replace(call, example=sizes)))
+        if len(floats) == 2 and all(len(shape) == 2 for shape in shapes.values()):
+            sizes = {"batch": 1} | {side: shapes[side][0] for side in _SIDES}
+            widths = {"features": source[1], "target_features": shapes["target"][1]}
+            yield self._with_others(unbatched(replace(call, example=sizes, **widths)))  # type: ignore[arg-type]
         is_sequence = {side: len(shape) == 2 + (side in floats) for side, shape in shapes.items()}
         if not is_sequence.get("target", True):
             return
@@ -133,6 +162,11 @@ class StatedCall:
         masks = []
         for mask in signature.masks(dict.fromkeys(others, EMPTY) | self.optional, call.two_stacks):
             value = others.get(mask.name)
+            if isinstance(value, StatedShape) and value.sizes[-1] not in (
+                1,
+                *call.example.values(),
+            ):
+                continue  # it has no axis for the keys, so it may list the places that are masked
             if form := self._recognised(call, mask, value) if isinstance(value, Tensor) else mask:
                 masks.append(form)
         given = {
@@ -195,6 +229,11 @@ class StatedCall:
         return Given(tensor, tuple(axes))
 
 
+def _with_floats(call: Call, names: list[str]) -> Call:
+    floats = {n: call.given[n]._replace(tensor=call.given[n].tensor + 1.0) for n in names}
+    return replace(call, given={**call.given, **floats})
+
+
 def _names_its_target(call: Call) -> bool:
     return any(role == "target" and is_named(name, TARGET) for name, role in call.roles.items())
 
@@ -240,7 +279,11 @@ def _example(built: Built) -> Example:
         is_text = all(isinstance(item, str) for item in items)
         pairs = parse_inputs(items) if is_text else [("", _read(item)) for item in items]
     args = tuple(value for name, value in pairs if not name)
-    kwargs = {name: value for name, value in pairs if name}
+    kwargs: dict[str, Any] = {}
+    for path, value in (pair for pair in pairs if pair[0]):
+        name, _, key = path.partition(".")  # `batch.tokens` is an item of the dict `batch`
+        held = kwargs.get(name)
+        kwargs[name] = {**(held if isinstance(held, dict) else {}), key: value} if key else value
     wanted = parameters(forward)
     required = [name for name, parameter in wanted.items() if parameter.default is EMPTY]
     is_unlike = not any(name in wanted or suggest(name, wanted) for name in kwargs)

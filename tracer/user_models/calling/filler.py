@@ -135,7 +135,9 @@ class Filler(Chooser):
         has_own = own is not EMPTY and own is not None
         found = own if has_own else configs.find_config(target, parameter, self.names)
         if found is None:
-            config: object = AnyConfig(self._look_up, self.settings) if own is EMPTY else None
+            if own is None:
+                return None
+            config: object = AnyConfig(self._look_up, self.settings)
         elif isinstance(found, type) and parameters(found):
             config = self._made_config(found)
         elif is_dataclass(found) and not isinstance(found, type):

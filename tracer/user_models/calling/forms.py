@@ -9,6 +9,7 @@ from pathlib import Path
 from torch import nn
 
 from tracer.config.schema import Config
+from tracer.user_models.calling.arguments import parameters
 from tracer.user_models.calling.call import Call
 from tracer.user_models.calling.construct import Built
 from tracer.user_models.calling.conventions import IMAGE, is_named
@@ -18,9 +19,10 @@ from tracer.user_models.calling.sizes import SMALL, constant_sizes, own_sizes, s
 from tracer.user_models.preserve import submodules, tensors
 
 _USUAL_IMAGES = (32, 28, 224, 64)
+_SIDES = (("height", "width"), ("h", "w"))  # of an image or a patch
 _MOST_WIDTHS = 5
 _MOST_ADDED_TOKENS = 11  # special ones, or enough to round 53 up to 64
-_LONGEST = 4096  # of the fixed lengths that are tried
+LONGEST = 4096  # of the fixed lengths that are tried
 
 
 def with_forms(built: Built, call: Call) -> Iterator[Call]:
@@ -130,6 +132,10 @@ def _image_settings(built: Built) -> dict[str, tuple[int, ...]]:
     parts = submodules(built.module).values()
     found = [*built.arguments.items(), *built.sizes.items()]
     found += [item for part in parts for item in settings(part).items()]
+    found += [(name, p.default) for name, p in parameters(type(built.module)).items()]
+    given = dict(found[::-1])
+    for name, sides in product(("image", "img", "im", "patch"), _SIDES):
+        found.append((f"{name}_size", [given.get(f"{name}_{side}") for side in sides]))
     pairs: dict[str, tuple[int, ...]] = {}
     for name, value in found:
         pair = tuple(value[-2:]) if isinstance(value, tuple | list) else (value, value)
@@ -204,4 +210,4 @@ def fixed_lengths(built: Built, width: int) -> list[int]:
     rows = [n - extra for n in _position_rows(built) for extra in (0, 1)]
     flat = [n // width for n in _input_widths(built) if n % width == 0]  # a head may read them all
     lengths = (built.sizes.get("max_len"), *stated, *_mask_rows(built), *rows, *flat)
-    return [*dict.fromkeys(n for n in lengths if type(n) is int and 0 < n <= _LONGEST)]
+    return [*dict.fromkeys(n for n in lengths if type(n) is int and 0 < n <= LONGEST)]

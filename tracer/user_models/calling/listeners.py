@@ -29,6 +29,7 @@ class Progress(Interceptor):
     def __init__(self, arguments: Mapping[str, object], origins: Mapping[str, str]) -> None:
         super().__init__()
         self.steps = 0  # the operations that ran
+        self.values = 0  # in all their results
         self.has_read = False  # whether an input was looked up or computed with
         self.tables: dict[str, int] = {}  # the rows of the first table that each side indexed
         self.keys = 0  # how many the first attention had
@@ -47,6 +48,7 @@ class Progress(Interceptor):
         is_lookup = self._note_table(name, args, kwargs)
         self.failed_on_guess = "guess" in origins
         is_first_use = not self.has_read and not origins.isdisjoint(("data", "source", "target"))
+        is_first_use |= name == "linear" and not origins.isdisjoint(("source", "target"))
         is_float_lookup = name in ("embedding", "one_hot") and "data" in origins and not self.tables
         self.failed_on_input = (is_first_use and not is_lookup) or is_float_lookup
         if name in RECURRENT:
@@ -56,6 +58,7 @@ class Progress(Interceptor):
         if name in ("get", "size", "dim"):
             return result
         self.steps += 1
+        self.values += result.numel() if isinstance(result, Tensor) and not result._is_view() else 0
         self.has_read |= is_lookup or "data" in origins
         self.keys = self.keys or _keys(name, args)
         if origin := "data" if is_lookup else next((o for o in _ORIGINS if o in origins), ""):

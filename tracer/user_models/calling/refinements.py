@@ -1,9 +1,11 @@
 """Complete a call that runs: its layout, its output layer, its labels and its positions."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
+from torch import nn
 
 from tracer.user_models.calling import conventions
 from tracer.user_models.calling.arguments import parameters
@@ -11,15 +13,17 @@ from tracer.user_models.calling.call import Call, Inputs
 from tracer.user_models.calling.conventions import is_named, meaning
 from tracer.user_models.calling.feed import Extra
 from tracer.user_models.calling.trials import attempt, run, same, trial
+from tracer.user_models.loading.neighbours import project_text
 from tracer.user_models.preserve import submodules
 
 
 def with_head(call: Call) -> Call:
     """Add the last projection to the call, if `forward` leaves that to its caller."""
     inputs, vocab = call.sample(), call.vocabs[call.last]
-    heads = [name for name in conventions.HEADS if hasattr(call.module, name)]
-    if vocab is None or not heads or (output := run(call, inputs)).shape[-1] == vocab:
+    if vocab is None or (output := run(call, inputs)).shape[-1] == vocab:
         return call
+    heads = [name for name in conventions.HEADS if hasattr(call.module, name)]
+    heads += _applied_by_scripts(call.module) if output.shape[2:] == (call.width,) else []
     named = getattr(getattr(call.module.forward, "__code__", None), "co_names", ())
     # One class may serve as a decoder, and as an encoder that pools and leaves its head out.
     for name in (name for name in heads if output.ndim > 2 or name not in named):
@@ -27,6 +31,13 @@ def with_head(call: Call) -> Call:
         if logits is not None and logits.shape[-1] != call.width:
             return replace(call, head=name)
     return call
+
+
+def _applied_by_scripts(module: nn.Module) -> list[str]:
+    """Return the parts with one matrix that its project reaches for, as in `model.readout`."""
+    used = re.findall(r"(?:model|net|transformer)\.(\w+)\b(?!\.)", project_text(module))
+    parts = ((name, part) for name, part in module.named_children() if name in used)
+    return [name for name, part in parts if sum(w.ndim == 2 for w in part.parameters()) == 1]
 
 
 def with_labels(call: Call) -> Call:

@@ -1,5 +1,6 @@
 """When no call runs, report the model's crash if it is surely its own, or else what to state."""
 
+import inspect
 from typing import get_args
 
 from tracer.errors import CannotTell, InputError
@@ -7,15 +8,16 @@ from tracer.options import option
 from tracer.user_models.calling import blame, conventions
 from tracer.user_models.calling.arguments import parameters
 from tracer.user_models.calling.call import Call, has_no_matrix
-from tracer.user_models.calling.construct import Built, ask_for
+from tracer.user_models.calling.construct import Built, MayBeASwitch, ask_for
 from tracer.user_models.calling.conventions import is_named
+from tracer.user_models.calling.cures import cure_for, may_need_set_up
 from tracer.user_models.calling.feed import Rotary
 from tracer.user_models.calling.fixed_sizes import wants_other_sizes
-from tracer.user_models.calling.results import Unreadable
-from tracer.user_models.calling.signature import cannot_call
+from tracer.user_models.calling.results import NoTensor, Unreadable
+from tracer.user_models.calling.signature import cannot_call, state_shapes
 from tracer.user_models.calling.sizes import settings
 from tracer.user_models.calling.trials import ForwardCrash, Trial
-from tracer.user_models.failure import is_users
+from tracer.user_models.failure import is_users, location_of
 from tracer.user_models.preserve import submodules
 
 
@@ -23,6 +25,8 @@ def refusal(built: Built, tried: Trial) -> InputError:
     """Return the model's crash if the call is known to be right, and otherwise what to state."""
     call, error = tried.call, tried.error
     assert error
+    if isinstance(error, NoTensor):
+        return _at_forward(ForwardCrash(call, call.sample(), error))
     if isinstance(error, Unreadable):
         return cannot_call(built, str(error))
     crash = ForwardCrash(call, call.sample(), error)
@@ -31,14 +35,36 @@ def refusal(built: Built, tried: Trial) -> InputError:
     if built.unknown and "Unknown" in str(error):  # it used our placeholder
         return ask_for(built.name, built.unknown)
     if built.unknown:
-        return CannotTell(f"{crash}. The cause may be that we {ask_for(built.name, built.unknown)}")
+        return _under_a_guess(built, tried, crash)
     if built.stated.inputs is None and wants_other_sizes(built, call, error):
         hint = f"It may run at one batch size or length only, which {option('args')} can change"
         return cannot_call(built, f"{str(crash).rstrip('.')}. {hint}")
     if _is_known_to_be_right(built, tried):
         return crash
-    needs_set_up = blame.is_precondition(error) or isinstance(error, AttributeError | TypeError)
-    return cannot_call(built, str(crash), needs_set_up)
+    return cannot_call(built, str(crash), cure_for(built, tried))
+
+
+def _under_a_guess(built: Built, tried: Trial, crash: ForwardCrash) -> CannotTell:
+    """Ask for the arguments that we guessed, unless the error points to something else."""
+    if (cure := cure_for(built, tried)) != state_shapes(built) and not tried.seen.tables:
+        return cannot_call(built, str(crash), cure)
+    doubt = f"{crash}. The cause may be that we {ask_for(built.name, built.unknown)}"
+    are_switches = built.is_guessed and all(is_named(n, conventions.FLAG) for n in built.unknown)
+    is_fixed = wants_other_sizes(built, tried.call, crash.error)
+    if are_switches and not is_fixed and _is_known_to_be_right(built, tried):
+        return MayBeASwitch(doubt, crash, built.choices.guess > 0)
+    return CannotTell(doubt)
+
+
+def _at_forward(crash: ForwardCrash) -> ForwardCrash:
+    """Point at `forward`, for a fault that shows only once it has returned."""
+    code = inspect.unwrap(type(crash.call.module).forward).__code__
+    crash.location, crash.seen = (
+        location_of(code.co_filename, code.co_firstlineno),
+        str(crash.error),
+    )
+    crash.args = (f"{crash.location}: {crash.seen}",)
+    return crash
 
 
 def _is_known_to_be_right(built: Built, tried: Trial) -> bool:
@@ -48,7 +74,8 @@ def _is_known_to_be_right(built: Built, tried: Trial) -> bool:
     doubts = (blame.is_precondition, blame.is_the_machines, blame.may_be_about_an_argument)
     if any(doubt(error) for doubt in doubts) or tried.seen.failed_on_guess:
         return False
-    if "NoneType" in str(error) and _may_lack_a_value(built, call):
+    is_none = "NoneType" in str(error)
+    if may_need_set_up(built, error) and (not is_none or _may_lack_a_value(built, call)):
         return False
     if built.stated.inputs is not None:
         return call.is_users or not _refuses_the_shape(tried)

@@ -1,7 +1,11 @@
 """Find the logits in whatever a model returns."""
 
+import ast
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
+from inspect import getsource
+from textwrap import dedent
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -15,6 +19,10 @@ if TYPE_CHECKING:
 
 class Unreadable(ValueError):
     """The model ran, but what it returned has no logits of a known shape."""
+
+
+class NoTensor(Unreadable):
+    """The model returns a layer or a function, or its `forward` has no `return` with a value."""
 
 
 class LossInput(Interceptor):
@@ -57,8 +65,18 @@ def logits_in(call: "Call", result: object, batch: int, length: int) -> Tensor:
             return logits
     if call.is_whole and not call.vocabs[call.last] and found and len(found[0]) == batch:
         return found[0].flatten(1)  # a forecast or an image, which has a length of its own
+    if callable(result) or (result is None and _returns_nothing(call)):
+        what = "None" if result is None else f"the {type(result).__name__} itself"
+        raise NoTensor(f"it returns {what}, not a tensor")
     shapes = ", ".join(str(tuple(tensor.shape)) for tensor in found[:3]) or "no logits"
     raise Unreadable(f"it returns {shapes} for a batch of {batch} and a length of {length}")
+
+
+def _returns_nothing(call: "Call") -> bool:
+    with suppress(OSError, TypeError, SyntaxError):
+        nodes = ast.walk(ast.parse(dedent(getsource(call.module.forward))))
+        return not any(isinstance(node, ast.Return) and node.value for node in nodes)
+    return False
 
 
 def _batch_first(call: "Call", tensor: Tensor, batch: int, length: int) -> Tensor | None:

@@ -4,8 +4,7 @@ import ast
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from dis import get_instructions
-from inspect import Parameter, getsource, isfunction
+from inspect import Parameter, getsource
 from textwrap import dedent
 
 import torch
@@ -16,7 +15,7 @@ from tracer.options import option
 from tracer.user_models.calling import conventions, forms
 from tracer.user_models.calling.arguments import EMPTY, parameters, takes
 from tracer.user_models.calling.call import Call, argument_names, has_no_matrix, method_of
-from tracer.user_models.calling.construct import Built
+from tracer.user_models.calling.construct import Built, watch_it
 from tracer.user_models.calling.conventions import is_named, meaning
 from tracer.user_models.calling.feed import Extra, Role
 from tracer.user_models.calling.masks import Mask, Side
@@ -32,34 +31,24 @@ class CannotCall(CannotTell):
     """No call that we tried both ran and gave logits that we can read."""
 
 
-def cannot_call(built: Built, reason: str, needs_set_up: bool = False) -> CannotCall:
-    """Return the refusal that says what to state."""
+def cannot_call(built: Built, reason: str, cure: str = "") -> CannotCall:
+    """Return the refusal that says what to state, which by default is the shapes of its inputs."""
+    cure = cure or state_shapes(built)
+    return CannotCall(f"can't work out how to call {built.name}: {reason.rstrip('.')}. {cure}")
+
+
+def state_shapes(built: Built) -> str:
+    """Ask for the shapes of its inputs; or, if those were stated, for a call that is its own."""
+    if built.stated.inputs is not None:
+        return f"Check what {option('inputs')} gives it, or {watch_it()}"
     wanted = parameters(built.module.forward)
     names = [name for name, p in wanted.items() if p.default is EMPTY]
     names = [name for name in names if not name.endswith(("lens", "lengths"))]  # we make those
     shapes = dict.fromkeys(names or ["x"], "SHAPE")
-    cure = (
+    return (
         f"Say what it takes with {option('inputs', shapes)}, where each SHAPE is sizes such as "
-        "2x7 or a plain value"
+        "2x7 or 2x7:float, or a plain value"
     )
-    if needs_set_up and (methods := _set_up_methods(type(built.module), reason)):
-        kind = type(built.module).__name__
-        steps = f"m = {kind}(...); m.{methods[0]}(...); m"
-        cure = f"If it must be set up first, name the steps, as in 'FILE.py:{steps}'. {cure}"
-    return CannotCall(f"can't work out how to call {built.name}: {reason.rstrip('.')}. {cure}")
-
-
-def _set_up_methods(kind: type, reason: str) -> list[str]:
-    """Return the methods that set an attribute which was missed, then those named as a set-up."""
-    own = {name: f for name, f in vars(kind).items() if isfunction(f) and name[:2] != "__"}
-    stored = {
-        n: [i.argval for i in get_instructions(f) if i.opname == "STORE_ATTR"]
-        for n, f in own.items()
-    }
-    setters = [
-        n for n in own if n != "forward" and any(f"attribute '{a}'" in reason for a in stored[n])
-    ]
-    return setters + [name for name in vars(kind) if is_named(name, conventions.SET_UP)]
 
 
 def plain_call(built: Built) -> Call:

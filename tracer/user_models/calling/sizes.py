@@ -104,10 +104,10 @@ def read_sizes(module: nn.Module) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for part in submodules(module).values():
         for name, value in settings(part).items():
-            if type(value) is int and value >= 0 and len(name) > 1:
+            if isinstance(value, int) and type(value) is not bool and value >= 0 and len(name) > 1:
                 size = _spelled(name)
                 if size and not _ANY_LAYERS.search(name):
-                    sizes.setdefault("d_model" if size == "hidden" else size, value)
+                    sizes.setdefault("d_model" if size == "hidden" else size, int(value))
     return sizes
 
 

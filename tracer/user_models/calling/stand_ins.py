@@ -4,11 +4,18 @@ from collections.abc import Callable, Iterator
 from inspect import Parameter
 from typing import Any, NoReturn
 
-from tracer.user_models.calling.conventions import CONFIG_SECTION, is_named
+from tracer.user_models.calling.conventions import CONFIG_SECTION, TOKEN_TO_ID, VOCABULARY, is_named
 from tracer.user_models.calling.project_settings import NO_SETTINGS, Settings
 from tracer.user_models.calling.sizes import size_name, usual_value
 
 LookUp = Callable[[str, object], object]  # a value, by its `name` or `section.name` and default
+
+
+class _Size(int):
+    """A size or an id, which is an attribute of some tokenizers and a method of others."""
+
+    def __call__(self) -> int:
+        return int(self)
 
 
 class Vocabulary(dict[str, int]):
@@ -18,11 +25,17 @@ class Vocabulary(dict[str, int]):
         super().__init__((f"word{index}", index) for index in range(size))
 
     def __getattr__(self, name: str) -> object:
-        size = size_name(name.removeprefix("get_"))
-        value = len(self) if size == "vocab" else 0 if size == "pad" else usual_value(name)
+        if is_named(name, TOKEN_TO_ID):
+            return self.__getitem__
+        field = name.removeprefix("get_").replace("piece", "vocab")
+        size = size_name(field)
+        value = len(self) if size == "vocab" else 0 if size == "pad" else usual_value(field)
+        value = self if field == "vocab" or is_named(field, VOCABULARY) else value
         if name.startswith("_") or value is Parameter.empty:
             raise AttributeError(name)
-        return (lambda: value) if name.startswith("get_") else value
+        if name.startswith("get_"):
+            return lambda: value
+        return _Size(value) if type(value) is int else value
 
     def __missing__(self, word: str) -> int:
         return 0 if "pad" in word.lower() or "null" in word.lower() else 1

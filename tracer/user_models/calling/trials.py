@@ -15,7 +15,8 @@ from tracer.user_models.calling import forms
 from tracer.user_models.calling.blame import is_precondition
 from tracer.user_models.calling.call import Call, Inputs
 from tracer.user_models.calling.construct import Built
-from tracer.user_models.calling.conventions import is_named
+from tracer.user_models.calling.conventions import BATCH_SIZE, is_named
+from tracer.user_models.calling.fixed_sizes import written_sizes
 from tracer.user_models.calling.listeners import Progress
 from tracer.user_models.calling.masks import Mask
 from tracer.user_models.calling.results import Unreadable
@@ -25,7 +26,7 @@ from tracer.user_models.graph.shape_only import large_results_skipped
 
 _MOST_LENGTHS = 6
 _CHEAP_LENGTH = 256  # a longer one is tried only if an error points to it
-_LONGEST_COMPUTED = 1024  # a trial of more positions works out shapes, and only the small values
+_MOST_COMPUTED = 3072  # a trial of more positions works out shapes, and only the small values
 
 
 class ForwardCrash(Crash):
@@ -95,7 +96,7 @@ def _trial(call: Call) -> Trial:
     origins |= dict.fromkeys(call.extras if call.example else (), "")  # stated, so no guess
     seen, error = Progress(arguments, origins), None
     try:
-        is_long = not call.signal and inputs.source.shape[1] > _LONGEST_COMPUTED
+        is_long = not call.signal and inputs.source.shape[:2].numel() > _MOST_COMPUTED
         mode = large_results_skipped() if is_long else nullcontext()
         with mode, call.warmed_up(inputs) as ready, seen:
             result = ready.invoke(arguments)
@@ -186,9 +187,12 @@ def at_other_sizes(built: Built, call: Call, error: BaseException) -> Iterator[C
         lengths = {**call.lengths, "target": call.lengths["source"]}
         yield replace(call, lengths=lengths, needs="equal lengths")
     was_refused, named = is_precondition(error), [*map(int, re.findall(r"[1-9]\d*", str(error)))]
+    written = [size for size in written_sizes(built, call, error) if size <= forms.LONGEST][:2]
     fixed = [
         length
-        for length in forms.fixed_lengths(built, call.width)[:_MOST_LENGTHS]
+        for length in dict.fromkeys(
+            forms.fixed_lengths(built, call.width)[:_MOST_LENGTHS] + written
+        )
         if length <= _CHEAP_LENGTH or was_refused or any(n % length < 2 < n for n in named)
     ]
     if was_refused and not call.sequence_first:  # it may take one token at a time
@@ -200,7 +204,9 @@ def at_other_sizes(built: Built, call: Call, error: BaseException) -> Iterator[C
         lengths = forms.with_lengths(built, source, target)
         yield replace(call, lengths=lengths, needs="these lengths")
     values = {**built.constants, **built.arguments}.items()
-    for batch in {n for name, n in values if is_named(name, "batch_?size") and type(n) is int}:
-        for source, target in [(call.lengths["source"], call.lengths["target"]), *pairs[:2]]:
+    batches = [n for name, n in values if is_named(name, BATCH_SIZE) and type(n) is int]
+    pairs = [(call.lengths["source"], call.lengths["target"]), *pairs[:2]]
+    for batch in dict.fromkeys(batches + [size for size in written if size <= _CHEAP_LENGTH]):
+        for source, target in dict.fromkeys(pairs + [(n, n) for n in written if n != batch]):
             lengths = {"batch": batch, "source": source, "target": target}
             yield replace(call, lengths=lengths, needs="these sizes")

@@ -10,7 +10,8 @@ from tracer.user_models.failure import is_users
 from tracer.user_models.loading.usage import namespace_of
 from tracer.user_models.preserve import submodules
 
-_BATCH = re.compile(r"(?i:.*batch(?!ed).*|b|bs|bsz|b_size|.*loader|stack|pad_sequence)|N")
+_BATCH = re.compile(r"(?i:.*batch(?!ed).*|bs|bsz|b_size|.*loader|pad_sequence)")
+_MAYBE_BATCH = {"B", "b", "N", "stack"}  # each may as well be a bias, a length or a stack of heads
 
 
 def unbatched(call: Call) -> Call:
@@ -19,13 +20,18 @@ def unbatched(call: Call) -> Call:
 
 
 def unbatched_trials(call: Call) -> Iterator[Trial]:
-    """Yield the call on one sequence if it runs, and no `forward` has a name for a batch."""
+    """Yield the call on one sequence if it runs, and no `forward` has a name for a batch.
+
+    A model that takes each token for an example runs too, but its attention then has one key.
+    """
     parts = {type(part) for part in submodules(call.module).values()}
     forwards = (kind.forward for kind in parts if is_users(kind.__module__))
     codes = [forward.__code__ for forward in forwards if hasattr(forward, "__code__")]
     names = {name for code in codes for name in (*code.co_names, *code.co_varnames)}
     is_plain = not (call.signal or call.heads or call.example or any(map(_BATCH.fullmatch, names)))
-    if is_plain and not (tried := trial(unbatched(call))).error:
+    if not is_plain or (tried := trial(unbatched(call))).error:
+        return
+    if names.isdisjoint(_MAYBE_BATCH) or tried.seen.keys != 1:
         yield tried
 
 
@@ -36,7 +42,8 @@ def with_batch_axis_or_none(call: Call) -> Call:
     """
     scope = namespace_of(type(call.module)).get("__scope__")
     names = {name for statement in scope.statements for name in statement.mentions} if scope else ()
-    if "backward" not in names or any(map(_BATCH.fullmatch, names)) or not mixes_examples(call):
+    makes_a_batch = any(name in _MAYBE_BATCH or _BATCH.fullmatch(name) for name in names)
+    if "backward" not in names or makes_a_batch or not mixes_examples(call):
         return call
     return next((tried.call for tried in unbatched_trials(call)), call)
 

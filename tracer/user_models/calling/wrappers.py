@@ -42,3 +42,12 @@ def _unpacked(packed: Any) -> nn.Linear:
         "bias", None if packed.bias() is None else nn.Parameter(packed.bias())
     )
     return linear
+
+
+def model_in(built: object) -> list[nn.Module]:
+    """Return a module itself, or the only one with weights that a tuple or a plain object holds."""
+    if isinstance(built, nn.Module):
+        return [built]
+    held = built if isinstance(built, tuple) else getattr(built, "__dict__", {}).values()
+    models = [item for item in held if isinstance(item, nn.Module) and [*item.parameters()]]
+    return models if len(models) == 1 else []

@@ -259,7 +259,10 @@ class Assembler:
                 yield rows.row(names, role, *(replace(value, source=source) for value in made))
             yield rows.scores(names)
         if head := self.closed.get(op):
-            yield from self.rows[head].weights_and_context(names)
+            # Heads that are taken apart after one product share it, and so its rows.
+            rows = AttentionRows(head, self.widths.shapes[head])
+            rows.made = {**self.rows[self.opened[head.scores or head.core]].made}
+            yield from rows.weights_and_context(names)
 
 
 _ROLES = ("norm", "layer")

@@ -1,4 +1,4 @@
-"""Probe a model that adds to a cache or a memory at every call, with nothing to switch that off."""
+"""Call a model that adds to a cache or a memory at every call, with nothing to switch that off."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
