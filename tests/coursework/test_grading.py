@@ -232,6 +232,16 @@ def test_an_encoder_needs_a_padding_mask_unless_it_is_a_part(command, monkeypatc
     assert Path("r.csv").read_text("utf-8").count("s1 s2") == (status == "review")
 
 
+def test_a_model_that_crashes_shows_no_encoder_and_leaves_no_blank(command):
+    nano = (MODELS / "nano.py").read_text("utf-8")
+    write("in/s1.py", nano)
+    write("in/s2.py", nano + "\nGPT.forward = lambda self, idx: self.misspelt")
+    out = command("grade", write("hw.toml", '[code]\nname = "GPT"'), "in").out
+    row = next(line.split() for line in out.splitlines() if line.startswith("s2"))
+    assert (row[1], row[3:]) == ("0", ["1"])
+    assert "lack an encoder" not in out
+
+
 def test_an_assignment_states_how_to_build_and_call_the_model(command):
     task = '[code]\nname = "Attention(d_model=12)"\nprobes = ["crash", "future_leak"]\n'
     write("in/s001/model.py", ATTENTION.format(""))

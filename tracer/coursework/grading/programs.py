@@ -49,7 +49,8 @@ def probe_notes(code: CodeTask, parts: Sequence[MarkedWork]) -> Iterator[str]:
     if names := ", ".join(probe for probe in code.probes if f"code.{probe}" in idle):
         yield f"No submission can earn {names}, which apply to none: list others as code.probes."
     for probe, design in (("source_ignored", "an encoder"), ("future_leak", "a decoder")):
-        lack = [r.kind == _NOT_NEEDED for r in results if r.name == f"code.{probe}"]
+        ran = (r for r in results if r.name == f"code.{probe}" and r.status != "not_checked")
+        lack = [result.kind == _NOT_NEEDED for result in ran]
         if any(lack) and not all(lack):
             yield (
                 f"{sum(lack):,} of {len(lack):,} models lack {design} that the others have, at no "

@@ -15,7 +15,7 @@ from tracer.render.notation import counted
 from tracer.render.rendered import Json, Rendered, if_any, to_json
 from tracer.render.report import plain_points, report_json, report_lines, summary
 from tracer.render.text.screen import Line, plain_text, safe, wrap
-from tracer.report import UNMARKED, Result
+from tracer.report import UNANSWERED, UNMARKED, Result
 
 GRADE_FORMATS = ("text", "json", "csv", "breakdown", "junit", "gradescope")
 _TOP = 5
@@ -92,8 +92,8 @@ def _class_table(book: Gradebook) -> Table:
 
     def row(grade: Grade) -> Sequence[str]:
         results = grade.report.results
-        marked = [result.status for result in results if result.kind != UNMARKED]
-        counts = (marked.count("fail"), marked.count("not_checked"), len(grade.doubts))
+        wrong = sum(result.status == "fail" and result.kind != UNMARKED for result in results)
+        counts = (wrong, sum(result.kind == UNANSWERED for result in results), len(grade.doubts))
         who = (grade.student, grade.name) if has_names else (grade.student,)
         return *who, *_scores(grade), *(str(n) if n else "" for n in counts), _state(grade)
 
