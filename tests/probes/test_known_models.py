@@ -2,6 +2,7 @@
 
 import msgspec
 import pytest
+import torch
 from hypothesis import given, settings
 
 from tests.configs import models
@@ -105,3 +106,17 @@ def test_models_from_transformers_pass(family, attention):
     report = check_code(model_class(config))
     assert problems(report) == []
     assert report.score >= 17
+
+
+@pytest.mark.parametrize("family", ["LlamaForCausalLM", "T5ForConditionalGeneration"])
+def test_they_pass_with_the_mask_and_labels_that_they_are_trained_on(family):
+    model_class = getattr(pytest.importorskip("transformers"), family)
+    ids = {"vocab_size": 40, "pad_token_id": 0, "decoder_start_token_id": 1}
+    model = model_class(model_class.config_class(**ids, **LIBRARY_SIZES, **FAMILIES[family]))
+    tokens = torch.randint(3, 40, (4, 13), generator=torch.Generator().manual_seed(0))
+    tokens[0, 9:] = 0
+    labels = tokens.masked_fill(tokens == 0, -100)
+    inputs = {"input_ids": tokens, "attention_mask": (tokens != 0).long(), "labels": labels}
+    report = check_code(model, inputs=inputs)
+    assert report.passed
+    assert [r.status for r in report.results if r.name == "cache_mismatch"] == ["pass"]

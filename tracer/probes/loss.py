@@ -203,10 +203,11 @@ def padding_in_loss(training: Training) -> str:
     if not (padded.labels == pad).any():
         return "padded positions are left out of the loss"
     seen = f"labels that hold the padding id {pad} count toward the loss"
+    takes_labels = padded.is_given or training.call.roles.get("labels") == training.call.last
+    if takes_labels and _names_an_ignored_label(training):
+        raise DoesNotApply("its caller marks the labels that are to be left out")
     if not padded.is_given:
         raise Bug(seen, padded.loss.location)
-    if _names_an_ignored_label(training):
-        raise DoesNotApply("its caller marks the labels that are to be left out")
     raise Unusual(f"{seen}, unless the caller changes them to -100", padded.loss.location)
 
 

@@ -7,7 +7,7 @@ on. Each reading of `forward`'s arguments is a CacheForm, and a run tells which 
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from inspect import Parameter
 from itertools import product
@@ -25,6 +25,7 @@ from tracer.user_models.calling.set_up import cache_set_up
 from tracer.user_models.calling.sizes import size_name
 from tracer.user_models.loading.neighbours import defined_beside
 from tracer.user_models.preserve import preserved
+from tracer.user_models.stated import Stated
 
 HOLDER = (
     r"(?!use_|return_)((\w+_)?(kv_?)?caches?(_list|_dict)?|(cached?|layer|prev)_(kvs?|key_values?)"
@@ -98,8 +99,14 @@ def takes_one_token(call: Call) -> bool:
 
 
 def decoding_call(built: Built, call: Call) -> Call:
-    """Return this call, or that of `encode` and `decode` if only `decode` takes a cache."""
+    """Return this call, or that of `encode` and `decode` if only `decode` takes a cache.
+
+    A model that makes its decoder's input by shifting its labels is given that input itself.
+    """
     module = built.module
+    if call.roles.get("labels") == "target":
+        with preserved(module), suppress(InputError):
+            return find_call(replace(built, stated=Stated(built.stated.args)))
     if not (call.two_stacks and _halves(module)):
         return call
     if built.stated.inputs is None and not cache_forms(built, call):

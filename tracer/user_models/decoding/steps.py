@@ -89,10 +89,17 @@ class Decoding:
         }
         return {name: value for name, value in extra.items() if name}
 
+    def _without_padding_masks(self) -> dict[str, object]:
+        """Return None for each optional padding mask. Ours would have no place for cached keys."""
+        call, wanted = self.call, parameters(last_method(self.call))
+        names = (mask.name for mask in call.masks if mask.side == call.last and not mask.square)
+        return {name: None for name in names if name in wanted and wanted[name].default is None}
+
     def feed(self, inputs: Inputs) -> object:
         """Run the model on what `next_inputs` gave, and return its result."""
         call, tokens = self.call, inputs.of(self.call.last)
-        result = replace(call, head=None).invoke_with(inputs, self.cache_arguments(tokens))
+        extra = self._without_padding_masks() | self.cache_arguments(tokens)
+        result = replace(call, head=None).invoke_with(inputs, extra)
         self.done = tokens.shape[1] + (0 if self.form.whole else self.done)
         if self.form.holder and (returned := _cache_in(result, self.done)) is not None:
             self.cache = returned

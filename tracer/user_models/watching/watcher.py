@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import takewhile
 from types import FrameType
 from typing import Any
 
@@ -116,9 +117,14 @@ class Watcher:
 
 def line_of(frame: FrameType | None) -> str | None:
     """Return the line of the user's own files that is running in this frame, or that led to it."""
-    frames = list(traceback.walk_stack(frame))
+    frames = list(takewhile(_is_below_the_probes, traceback.walk_stack(frame)))
     own = (pair for pair in frames if not is_installed(pair[0].f_code.co_filename))
     return user_line(own) or user_line(frames)
+
+
+def _is_below_the_probes(place: tuple[FrameType, int]) -> bool:
+    """Return False at a probe's frame. What lies beyond it asked for the check, and is no model."""
+    return not place[0].f_globals.get("__name__", "").startswith("tracer.probes")
 
 
 def is_from_a_loss(error: BaseException) -> bool:
