@@ -81,8 +81,21 @@ SWISH = {"class MLP": "class SwiGLU", "MLP(d)": "SwiGLU(d)", "F.gelu(self.up(x))
 GATED_SWISH = SWISH | adding("mlp", "self.gate = nn.Linear(d, 4 * d)") | {"sigmoid(self.up(x))": "sigmoid(self.up(x)) * self.gate(x)"}  # fmt: skip
 LOOPED = {"for _ in range(layers))": "for _ in range(1))", "for block in self.blocks:": "for block in (self.blocks[0] for _ in range(3)):"}  # fmt: skip
 CONVOLVED = ENCODER | adding("attention", "self.mix = nn.Conv1d(d, d, 3, groups=d, padding=1)") | {"self.split(self.q(x))": "self.split(self.mix(self.q(x).mT).mT)"}  # fmt: skip
+CLASS_TOKEN = ENCODER | adding("model", "self.first = nn.Parameter(torch.randn(1, 1, d))") | {
+    "        for block": "        x = torch.cat([self.first.expand(len(x), 1, -1), x], 1)\n        for block",
+}  # fmt: skip
+FRAMES = ENCODER | {
+    "vocab=60": "n_mels=7",
+    "nn.Embedding(vocab, d), nn.Embedding(max_len, d)": "nn.Linear(n_mels, d), None; self.register_buffer('pe', (torch.arange(max_len * d).view(-1, d) ** 2 % 97) / 97)",
+    "vocab if self.masked else 3": "3",
+    EMBEDS: "self.tokens(x) + self.pe[: x.size(1)]",
+    "forward(self, ids)": "forward(self, x)",
+}
 
 DESIGNS = {
+    "a class token": (CLASS_TOKEN, [], {"self.places(torch": "0 * self.places(torch"}, "no_positions"),
+    "frames with positions": (FRAMES, [], {"self.tokens(x) + self.pe": "self.tokens(x); x + self.pe"}, "no_positions"),
+    "a set of vectors": (FRAMES | {" + self.pe[: x.size(1)]": "", "'pe'": "'grid'"}, [], NO_SUM, "missing_residual"),
     "queries that are convolved": (CONVOLVED, [], BAD_MERGE, "head_mixing"),
     "one layer in a loop": (LOOPED, ["shared_layers"], {"range(1)": "range(2)"}, "shared_layers"),
     "a scale that is fixed for its own width": ({SCALE: "/ 8", "d_model=32": "d_model=256"}, ["score_scale"], {"/ 8": "/ x.size(-1) ** 0.5"}, "score_scale"),
@@ -199,6 +212,25 @@ def test_an_attention_may_serve_only_its_own_sequence(keys, status, tmp_path):
     (tmp_path / "model.py").write_text(BIASED.replace("self.k(key)", f"self.k(key){keys}"))
     report = tracer.check(f"{tmp_path}/model.py:Attention")
     assert {r.name: r.status for r in report.results}["crash"] == status
+
+
+@pytest.mark.parametrize("design", [CLASS_TOKEN, FRAMES])
+def test_positions_are_found_beside_a_class_token_and_on_frames(design, tmp_path):
+    report = checked(tmp_path, design)
+    assert report.passed and {r.name: r.status for r in report.results}["no_positions"] == "pass"
+    assert flagged(tmp_path, design, BAD_MERGE)["head_mixing"][0] == "fail"
+
+
+def test_a_leak_is_found_where_the_output_no_longer_shows_its_input(tmp_path):
+    faded = {"x = self.norm(x)": "x = self.norm(1e-9 * x + self.norm.bias)"}
+    assert "future_leak" not in flagged(tmp_path, faded)
+    assert flagged(tmp_path, faded, {".tril()": ".tril(1)"})["future_leak"][0] == "fail"
+
+
+def test_a_triangle_that_starts_late_is_asked_about(tmp_path):
+    late = {"if self.masked:": "if True:", ".tril()": ".tril(3)", "x.mean(1))": "x)"}
+    results = checked(tmp_path, FRAMES, late).results
+    assert next(r for r in results if r.name == "future_leak").is_undecided
 
 
 def test_a_fixed_scale_fails_at_a_width_that_is_stated(tmp_path):

@@ -48,13 +48,13 @@ def _check_reads_others(attention: RecordedAttention) -> None:
             raise Bug(seen, attention.scores or attention.core)
 
 
-def _tokens(run: Run, operand: Op, cells: Tensor) -> Tensor | None:
+def _tokens(run: Run, operand: Op, cells: Tensor, keys: int) -> Tensor | None:
     """Return which tokens, as (batch, length), these cells of Q, K or V were made from."""
     start = None if operand.origin.is_residual else operand.projection  # x + conv(x) mixes tokens
     behind = upstream(start.inputs[0] if start else operand, lambda op: op is op.origin)
     for op in behind[::-1] if start else behind:
-        if run.by_position(op) is not None:
-            found = run.by_position(op, sources(operand, cells, op))
+        if run.by_position(op, None, keys) is not None:
+            found = run.by_position(op, sources(operand, cells, op), keys)
             return None if found is None else found.any(-1)
     return None
 
@@ -73,7 +73,7 @@ def _check_split(run: Run, attention: RecordedAttention) -> bool:
             (x, cells_at(x, (0,) * (x.value.ndim - 2)), x.value.shape[-2]) for x in (keys, values)
         ]
     for name, (operand, cells, count) in zip(("keys", "values"), reads, strict=False):
-        tokens = _tokens(run, operand, cells)
+        tokens = _tokens(run, operand, cells, attention.keys)
         if tokens is None or not tokens.any():
             return False
         others = max(attention.keys - tokens.shape[1], 0)  # a prefix or a memory is no token
@@ -87,7 +87,7 @@ def _check_merge(run: Run, attention: RecordedAttention) -> bool:
     """Raise unless a token's output comes from its own queries. Return False if unknown."""
     output, queries = run.structure.outputs[attention], attention.operands[0]
     cells = torch.zeros(output.value.shape, dtype=torch.bool)
-    by_position = run.by_position(output, cells)
+    by_position = run.by_position(output, cells, attention.keys)
     if by_position is None:
         return False
     cell = min(1, len(by_position) - 1), -2
@@ -96,7 +96,7 @@ def _check_merge(run: Run, attention: RecordedAttention) -> bool:
         cells = cells_behind(attention, sources(output, cells, attention.weights), queries)
     else:
         cells = sources(output, cells, queries)
-    tokens = _tokens(run, queries, cells)
+    tokens = _tokens(run, queries, cells, attention.keys)
     if tokens is None or not tokens.any():
         return False
     last = queries.projection  # in Primer it is a convolution, which reads a few neighbours

@@ -38,22 +38,30 @@ def check_positions(subject: Subject) -> str:
     """Raise if a blank image gives every patch the same vector, and nothing else places them."""
     heads = subject.structure.attentions
     convolutions = [op for op in subject.base.ops if op.name in CONVOLUTIONS]
-    if not heads or any(map(_may_place, heads)) or len(convolutions) > 1:
+    if not heads or any(map(may_place, heads)) or len(convolutions) > 1:
         raise DoesNotApply("its scores or its convolutions may place the patches")
-    entry = heads[0].entry
-    blank = subject.value_of(entry, subject.edited("source", torch.ones_like))
-    patches = subject.base.by_position(entry, blank)
-    if patches is None or patches.shape[1] < 6:
+    if (placed := has_positions(subject)) is None:
         raise DoesNotApply("its patches can't be told apart")
-    if gap(patches[:, 2:-2], patches[:, 3:-1]):
+    if placed:
         return "each patch has a position of its own"
+    entry = heads[0].entry
     has_a_table = any(op.name == "add" and op.learned for op in entry.since_origin)
     if has_a_table and "image_size" in map(size_name, subject.built.invented):
         raise DoesNotApply("the size that we chose for the image leaves it one position")
     raise Bug("nothing tells one patch's place from another's", entry.origin)
 
 
-def _may_place(head: RecordedAttention) -> bool:
+def has_positions(subject: Subject) -> bool | None:
+    """Return whether a blank input's positions differ at the first attention, if that shows."""
+    entry = subject.structure.attentions[0].entry
+    blank = subject.value_of(entry, subject.edited("source", torch.ones_like))
+    rows = subject.base.by_position(entry, blank)
+    if rows is None or rows.shape[1] < 6:
+        return None
+    return bool(gap(rows[:, 2:-2], rows[:, 3:-1]))
+
+
+def may_place(head: RecordedAttention) -> bool:
     """Return whether its queries are turned, or its scores have a bias or a mask."""
     steps = [head.core, *head.core.since_origin]
     is_biased = len(head.core.operands) > 3 or any(op.name in ("add", "sub") for op in steps)

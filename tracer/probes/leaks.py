@@ -17,10 +17,11 @@ from tracer.user_models.calling.conventions import is_named
 from tracer.user_models.calling.masks import HIDDEN, Side
 from tracer.user_models.failure import FAILURES
 from tracer.user_models.graph.graph import Op, upstream
-from tracer.user_models.graph.operations import CONVOLUTIONS, LOOKUPS
+from tracer.user_models.graph.operations import CONVOLUTIONS, FUSED, LOOKUPS, SOFTMAXES
 from tracer.user_models.graph.structure import Structure
 
 _ALL = slice(None)
+_FAINT = 0.01  # of the output's spread; other tokens usually move it by more than all of that
 
 Shielded = Callable[[Op, Tensor], Tensor]
 """The part of an op's (batch, length, width) value that ought to be the same in two runs."""
@@ -85,7 +86,8 @@ def future_leak(subject: Subject) -> str:
                     f"{option('causal', False)}, and if not, {option('causal', True)}"
                 ) from None
             raise
-        refusal = CannotCheck if subject.predicts_tokens else DoesNotApply
+        may_decode = subject.predicts_tokens or _hides_the_far_future(subject)
+        refusal = CannotCheck if may_decode else DoesNotApply
         raise refusal(
             "positions see later ones, and nothing says that they shouldn't; if this is a "
             f"decoder, add {option('causal', True)}, and if not, {option('causal', False)}"
@@ -95,6 +97,13 @@ def future_leak(subject: Subject) -> str:
         _change_later_tokens(subject, training=False)
     _decode_prefix(subject)
     return "no position depends on a later one"
+
+
+def _hides_the_far_future(subject: Subject) -> bool:
+    """Return whether a mask hides the last key from the first query, but not the reverse."""
+    masks = (head.core.hidden for head in subject.base.structure.attentions)
+    square = (m for m in masks if m is not None and m.ndim > 1 and m.shape[-1] == m.shape[-2])
+    return any(mask[..., 0, -1].all() and not mask[..., -1, 0].any() for mask in square)
 
 
 def _check_causal_switch(subject: Subject) -> None:
@@ -122,7 +131,8 @@ def _change_later_tokens(subject: Subject, training: bool) -> None:
     length = before.shape[1]
     for cut in (length - 1, length // 2, 1) if training == subject.training else (length // 2,):
         inputs = subject.changed(side, _ALL, slice(cut, None))
-        if moved := gap(before[:, :cut], subject.states(inputs, training)[:, :cut]):
+        after = subject.states(inputs, training)
+        if moved := gap(before[:, :cut], after[:, :cut]):
             mode = "" if training == subject.training else "in eval mode, "
             seen = f"changing the input from position {cut} on moved earlier outputs by {moved:.2g}"
             at = _first_leak(subject, inputs, cut, training)
@@ -130,6 +140,11 @@ def _change_later_tokens(subject: Subject, training: bool) -> None:
                 cure = "Set them to -inf, so that the softmax gives them no weight."
                 raise Bug(f"{mode}{seen}: the masked scores are only set to {fill:.2g}", at, cure)
             raise Bug(mode + seen, at)
+    # In a very deep stack no input may show in the output any more, and so no leak either.
+    is_faint = gap(before[:, cut:], after[:, cut:]) < _FAINT * float(before.detach().std())
+    at = _first_leak(subject, inputs, cut, training) if is_faint else None
+    if at and at.name in (FUSED, *SOFTMAXES):
+        raise Bug(f"changing the input from position {cut} on moved earlier positions", at)
 
 
 def _fill_of_later_scores(core: Op) -> float | None:

@@ -8,17 +8,20 @@ from torch import Tensor
 from tracer.probes.attention import attentions
 from tracer.probes.gradients import sources
 from tracer.probes.heads import rotations
-from tracer.probes.images import check_positions, reads_an_image
+from tracer.probes.images import check_positions, has_positions, may_place, reads_an_image
 from tracer.probes.looking_ahead import design_that_looks_ahead
 from tracer.probes.run import Run, gap, side_of
 from tracer.probes.subject import Subject
-from tracer.probes.verdicts import Bug, CannotCheck, DoesNotApply
+from tracer.probes.verdicts import Bug, CannotCheck, DoesNotApply, Unusual
 from tracer.user_models.calling.arguments import parameters
 from tracer.user_models.calling.call import Inputs
 from tracer.user_models.calling.conventions import POSITIONS, is_named
 from tracer.user_models.calling.masks import Side
 from tracer.user_models.calling.sizes import settings
 from tracer.user_models.graph.attention import RecordedAttention
+from tracer.user_models.graph.graph import Op
+from tracer.user_models.graph.operations import CONVOLUTIONS
+from tracer.user_models.preserve import tensors
 
 _WATCHED = 3  # a position with two before it, close enough for a narrow window
 _ENCODES_POSITIONS = re.compile(r"pos(?!ition_?wise)|sinus|rotary|rope|^pe$", re.IGNORECASE)
@@ -44,6 +47,8 @@ def no_positions(subject: Subject) -> str:
     sides = [
         side for side, vocab in subject.call.vocabs.items() if vocab and styles[side] != "none"
     ]
+    if not any(subject.call.vocabs.values()) and not says_nope(subject):
+        return _check_frames(subject)
     if not sides:
         raise DoesNotApply("it has no tokens to reorder, or its config asks for no positions")
     for side in sides:
@@ -71,6 +76,37 @@ def _check_encoding(subject: Subject) -> str:
     return "each position is encoded differently"
 
 
+def _check_frames(subject: Subject) -> str:
+    """Raise if a model of vectors or a signal misses positions that it shows signs of needing.
+
+    With no such sign it may read a set, which has no order.
+    """
+    heads, ops = subject.structure.attentions, subject.base.ops
+    if not heads or any(map(may_place, heads)) or (placed := has_positions(subject)) is None:
+        raise DoesNotApply("it has no tokens to reorder")
+    if placed:
+        return "each frame has a position of its own"
+    entry, held = heads[0].entry, tensors(subject.module)
+    seen = "nothing tells one frame's place from another's"
+    for path in (path for path in held if any(map(_ENCODES_POSITIONS.search, path.split(".")))):
+        table = subject.base.graph.find(held[path])
+        if held[path].ndim > 1 and table not in _behind(ops[-1]):
+            found = Bug if table else Unusual  # one that no step reads may be switched off
+            raise found(f"{seen}, and {path} never reaches the output", entry.origin)
+    if sum(op.name in CONVOLUTIONS for op in ops) == 1 and entry.origin.name == "conv1d":
+        raise Unusual(seen, entry.origin)
+    raise DoesNotApply("it has no positions, which a set of vectors can do without")
+
+
+def _behind(output: Op) -> set[Op]:
+    """Return all that the output is made from: data, weights and constants."""
+    found, seen = [output], {output}
+    for op in found:  # the list grows
+        found += (fresh := set(op.operands) - seen)
+        seen |= fresh
+    return seen
+
+
 def _check_stack(subject: Subject, side: Side) -> None:
     """Raise unless the first attention sees order. Deeper causal ones can without positions."""
     own = [a for a in attentions(subject) if side_of(a.context) == side and not a.is_cross]
@@ -80,10 +116,12 @@ def _check_stack(subject: Subject, side: Side) -> None:
 
     def watched(inputs: Inputs) -> Tensor:
         value = None if op is None or inputs is subject.inputs else subject.value_of(op, inputs)
-        output = subject.base.by_position(op, value) if op else None
-        if output is None:
-            raise CannotCheck(f"can't find the first self-attention's output for the {side}")
-        return output[:, _WATCHED]
+        if op and (output := subject.base.by_position(op, value)) is not None:
+            return output[:, _WATCHED]
+        # It has more positions than tokens, as with a class token. The last comes after them all.
+        if op and (output := subject.base.by_position(op, value, own[0].keys)) is not None:
+            return output[:, -1]
+        raise CannotCheck(f"can't find the first self-attention's output for the {side}")
 
     usual = watched(subject.inputs)
     order = [0, 2, 1, *range(3, subject.inputs.of(side).shape[1])]

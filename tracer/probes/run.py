@@ -72,18 +72,21 @@ class Run:
         """The ids of the learned tensors that the logits owe something to."""
         return {weight for op in self.ops for operand in op.learned for weight in operand.weights}
 
-    def by_position(self, op: Op, tensor: Tensor | None = None) -> Tensor | None:
-        """Return an op's value, or a tensor of its shape, as (batch, length, width) if it can."""
+    def by_position(self, op: Op, tensor: Tensor | None = None, keys: int = 0) -> Tensor | None:
+        """Return an op's value, or a tensor of its shape, as (batch, length, width) if it can.
+
+        The length may be an attention's count of `keys` too, which a class token makes larger.
+        """
         tensor = op.value if tensor is None else tensor
         batch, length = self.call.extent(self.inputs, side_of(op))
-        if tensor.ndim == 2 and len(tensor) in (batch * length, batch * (length - 1)):
+        if tensor.ndim == 2 and len(tensor) in (batch * length, batch * (length - 1), batch * keys):
             inside = replace(self.call, sequence_first=True) if op.torch_heads else self.call
             tensor = inside.unflattened(tensor, batch, len(tensor) // batch)
         lengths = [self.call.lengths[side] for side in self.call.vocabs]  # as in one head's scores
         if tensor.ndim != 3 or tensor.shape[2] in lengths:
             return None
         layouts = (tensor, tensor.transpose(0, 1))
-        fits = (length, length - 1, self._frames if side_of(op) == "source" else length)
+        fits = (length, length - 1, keys, self._frames if side_of(op) == "source" else length)
         return next((t for t in layouts if len(t) == batch and t.shape[1] in fits), None)
 
     @cached_property
