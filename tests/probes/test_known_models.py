@@ -120,3 +120,13 @@ def test_they_pass_with_the_mask_and_labels_that_they_are_trained_on(family):
     report = check_code(model, inputs=inputs)
     assert report.passed
     assert [r.status for r in report.results if r.name == "cache_mismatch"] == ["pass"]
+
+
+def test_positions_that_skip_the_padding_are_not_taken_for_a_mask():
+    roberta = pytest.importorskip("transformers").RobertaForMaskedLM
+    model = roberta(roberta.config_class(vocab_size=40, **LIBRARY_SIZES))
+    tokens = torch.randint(3, 40, (4, 13), generator=torch.Generator().manual_seed(0))
+    assert problems(check_code(model, inputs=tokens)) == []
+    tokens[0, 9:] = model.config.pad_token_id
+    failed = [r.name for r in check_code(model, inputs=tokens).results if r.status == "fail"]
+    assert failed == ["padding_leak"]

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from tracer.probes.run import Run
 from tracer.probes.subject import Subject
 from tracer.probes.verdicts import Bug, DoesNotApply
 from tracer.user_models.calling.arguments import parameters
@@ -18,7 +19,7 @@ def check_own_batch(subject: Subject) -> None:
     tokens = next(sources, None)
     if not isinstance(tokens, Tensor) or tokens.ndim != 2 or tokens.is_floating_point():
         return
-    if subject.base.compared():  # the model makes a mask of its own
+    if _makes_its_own_mask(subject.base):
         return
     tokens = tokens.T if call.sequence_first else tokens
     masks = {m: given.get(m.name) for m in call.masks if m.side == "source" and m.pads}
@@ -33,6 +34,13 @@ def check_own_batch(subject: Subject) -> None:
         names = " and ".join(f"`{mask.name}`" for mask in masks)
         seen = f"the batch is padded with {pad}, but nothing is hidden by {names}"
         raise Bug(seen, observed.location, f"Make the mask by comparing the tokens with {pad}.")
+
+
+def _makes_its_own_mask(run: Run) -> bool:
+    """Return whether it looks for padding, and not just to number tokens, as RoBERTa does."""
+    counts = any(op.name == "cumsum" and not op.is_float for op in run.graph.ops)
+    hides = any(attention.core.hidden is not None for attention in run.structure.attentions)
+    return bool(run.compared()) and (hides or not counts)
 
 
 def _padding_id(tokens: Tensor, stated: int | None) -> int | None:
