@@ -73,6 +73,9 @@ def test_arguments_reach_a_config_of_keywords(tmp_path):
     [
         "def make(d_model=24):\n    return Whole(Net(70, d_model, 3, 2))",
         "inner = Net(70, 24, 3, 2)\nmodel = Whole(inner)",
+        "    @classmethod\n    def load(cls):\n        return cls(Net(9, 6, 3, 2))\n"
+        "    @classmethod\n    def make(cls, width=24):\n        return cls(Net(70, width, 3, 2))",
+        "    @staticmethod\n    def make():\n        return Whole(Net(70, 24, 3, 2))",
     ],
 )
 def test_a_class_of_parts_is_built_as_its_file_builds_it(more, tmp_path):

@@ -297,17 +297,31 @@ def test_a_file_is_put_back_after_one_run_inside_another(tmp_path):
     assert log.read_text() == "old"
 
 
+class Unmasked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.places = nn.Embedding(30, 16), nn.Embedding(20, 16)
+        self.layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+        self.head = nn.Linear(16, 30)
+
+    def forward(self, ids):
+        return self.head(self.layer(self.embed(ids) + self.places(torch.arange(ids.size(1)))))
+
+
+@pytest.mark.parametrize("hides", [True, False])
+def test_labels_behind_a_mask_token_make_an_encoder(hides):
+    text = torch.arange(1, 28).view(3, 9)
+    chosen = text % 4 == 0
+    shown = text.masked_fill(chosen, 29) if hides else text.flip(1)
+    with tracer.watch() as step:
+        F.cross_entropy(Unmasked()(shown).mT, text.masked_fill(~chosen, -100)).backward()
+    assert tracer.check(step).passed == hides
+
+
 @pytest.mark.parametrize("labels", ["later", "reversed"])
 def test_labels_from_later_tokens_make_a_decoder_whatever_its_name(labels):
-    class Encoder(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.embed, self.places = nn.Embedding(30, 16), nn.Embedding(20, 16)
-            self.layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
-            self.head = nn.Linear(16, 30)
-
-        def forward(self, ids):
-            return self.head(self.layer(self.embed(ids) + self.places(torch.arange(ids.size(1)))))
+    class Encoder(Unmasked):
+        pass
 
     text = torch.arange(1, 28).view(3, 9)
     with tracer.watch() as step:

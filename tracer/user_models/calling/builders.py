@@ -38,6 +38,7 @@ def builders(target: Builder) -> Iterator[Builder]:
         yield from usage.builders(target)[:MOST_USES]
         for instance in usage.instances(target)[:MOST_USES]:
             yield _renamed(instance, target.__name__)
+        yield from usage.class_builders(target)[:MOST_USES]
         yield from islice(_scripts_builders(target), MOST_USES)
 
 

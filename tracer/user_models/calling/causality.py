@@ -4,9 +4,11 @@ A GPT that has lost its mask behaves like a BERT, so its output can't tell. A tr
 is seen comes first, and then the names of classes and settings. Prose counts for nothing.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from tracer.user_models.calling import conventions
 from tracer.user_models.calling.arguments import parameters
@@ -20,14 +22,14 @@ from tracer.user_models.calling.sizes import settings
 from tracer.user_models.calling.trials import run
 from tracer.user_models.failure import is_users
 from tracer.user_models.preserve import submodules, tensors
-from tracer.user_models.watching.labels import are_later_tokens
+from tracer.user_models.watching.labels import are_hidden_tokens, are_later_tokens
 
 _NO_SWITCH = r"mask_check|.*non_?causal.*"
 
 
 def with_causality(built: Built, call: Call) -> Call:
     """Return the call with whether it is causal, and the forms of the masks that follow from it."""
-    if built.stated.causal is not None or call.two_stacks or _is_trained_as_a_decoder(built):
+    if built.stated.causal is not None or call.two_stacks or _labels(built, are_later_tokens):
         causal: bool | None = built.stated.causal is not False
         return replace(with_mask_forms(call, bool(causal)), causal=causal)
     seen = Triangles()
@@ -36,9 +38,9 @@ def with_causality(built: Built, call: Call) -> Call:
     predicts_tokens = bool(vocabs[0]) and logits.shape[-1] in vocabs
     if any(mask.causal for mask in call.masks):
         seen.applied.add(True)
-    is_image = call.signal and not seen.applied
+    is_encoder = (call.signal or _labels(built, are_hidden_tokens)) and not seen.applied
     classifies = logits.ndim == 2 and not predicts_tokens
-    causal = False if is_image else _meant_to_be_causal(built, seen, predicts_tokens, classifies)
+    causal = False if is_encoder else _meant_to_be_causal(built, seen, predicts_tokens, classifies)
     call = with_mask_forms(call, may_be_causal=causal is not False)
     # A mask with no batch axis can't be for padding, so it is there to hide the future.
     if causal is None and predicts_tokens and any(m.square and not m.pads for m in call.masks):
@@ -46,12 +48,12 @@ def with_causality(built: Built, call: Call) -> Call:
     return replace(call, causal=causal)
 
 
-def _is_trained_as_a_decoder(built: Built) -> bool:
-    """Whether a script was seen to score each position against a later token of its input."""
+def _labels(built: Built, fit: Callable[[Tensor, Tensor], bool]) -> bool:
+    """Whether the labels that a script was seen to train on fit one of its inputs in this way."""
     if not (observed := built.stated.observed) or not observed.loss:
         return False
     given = (value for value in StatedCall(built).values.values() if torch.is_tensor(value))
-    return any(are_later_tokens(observed.loss.labels, tokens) for tokens in given)
+    return any(fit(observed.loss.labels, tokens) for tokens in given)
 
 
 def _meant_to_be_causal(

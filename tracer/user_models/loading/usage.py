@@ -35,6 +35,7 @@ UNKNOWN = object()
 """A positional argument that can't be worked out, such as the size of a missing data set."""
 
 _CONFIG = re.compile(r"config|cfg|conf$|args$|params$|settings$", re.IGNORECASE)
+_LOADS = re.compile(r"load|pretrained|checkpoint|ckpt|restore|file|path")
 _MODEL_METHODS = {"parameters", "named_parameters", "state_dict", "to", "eval", "from_pretrained"}
 _loaded: dict[int, tuple[object, Scope]] = {}
 _KEPT = 16  # targets; an instance may be large
@@ -174,6 +175,20 @@ def builders(found: object, script: Scope | None = None) -> list[Callable[..., o
     scope.want(*names)
     values = map(scope.namespace.get, dict.fromkeys(names))
     return [value for value in values if callable(value) and not isinstance(value, Missing)]
+
+
+def class_builders(found: type) -> list[Callable[..., object]]:
+    """Return the class's own methods that end in `return cls(...)`, except those that load one."""
+    scope = _scope(found)
+    definitions = scope.setters.get(found.__name__, []) if scope else []
+    bodies = (s.node.body for s in definitions if isinstance(s.node, ast.ClassDef))
+    methods = (node for body in bodies for node in body if isinstance(node, FunctionNode))
+    names = (m.name for m in methods if _returns(m, "cls") or _returns(m, found.__name__))
+    return [
+        getattr(found, name)
+        for name in dict.fromkeys(names)
+        if isinstance(vars(found).get(name), classmethod | staticmethod) and not _LOADS.search(name)
+    ]
 
 
 def instances(found: object, script: Scope | None = None) -> list[Callable[[], object]]:

@@ -82,3 +82,15 @@ def are_later_tokens(labels: Tensor, tokens: Tensor) -> bool:
         return False
     labels, tokens = labels.reshape(tokens.shape), tokens.cpu()
     return any((offset_of(*pair) or 0) > 0 for pair in ((labels, tokens), (labels.T, tokens.T)))
+
+
+def are_hidden_tokens(labels: Tensor, tokens: Tensor) -> bool:
+    """Whether the labels are what one id stands in for, as `[MASK]` does in a masked LM."""
+    if tokens.is_floating_point() or tokens.numel() != labels.numel():
+        return False
+    labels, tokens = labels.flatten(), tokens.flatten().cpu()
+    shown = tokens[(labels != IGNORED) & (labels != tokens)]
+    if len(shown) < 3 or len(set(tokens.tolist())) < 3:
+        return False
+    stand_in = shown.mode().values  # BERT shows a random token in place of one in nine
+    return bool((shown == stand_in).float().mean() >= 0.7 and (labels != stand_in).all())
