@@ -335,3 +335,35 @@ def test_a_stated_input_width_is_tried_with_the_lengths_that_a_model_needs(tmp_p
 def test_logits_are_found_beside_lists_of_plain_numbers(tmp_path):
     edits = "return self.head(self.norm(x))", "return [x.tolist(), 0.5, self.head(self.norm(x))]"
     assert flagged(written(tmp_path, *edits)) == {}
+
+
+@pytest.mark.parametrize(
+    ("token", "found"), [("token", {"crash": "fail"}), ("token.repeat(len(x), 1, 1)", {})]
+)
+def test_an_image_model_that_runs_on_one_image_only_is_traced_and_fails(token, found, tmp_path):
+    more = f"""
+    class Eye(nn.Module):
+        def __init__(self, d_model, heads, img_size=24):
+            super().__init__()
+            self.cut, self.pos = nn.Conv2d(1, d_model, 4, 4), nn.Parameter(torch.randn(37, d_model))
+            self.token = nn.Parameter(torch.randn(1, 1, d_model))
+            self.layer, self.norm = Layer(d_model, heads), nn.LayerNorm(d_model)
+
+        def forward(self, x):
+            x = torch.cat([self.{token}, self.cut(x).flatten(2).mT], 1)
+            return self.norm(self.layer(x + self.pos))[:, 0]
+    """
+    target = written(tmp_path, more=more, name="Eye")
+    assert scores(tracer.trace(target))[1:] == (4, 37, 37)
+    assert flagged(target) == flagged(target, inputs="1x1x24x24") == found
+
+
+def test_the_decoding_half_may_take_the_source_again(tmp_path):
+    source = (MODELS / "halves.py").read_text()
+    (file := tmp_path / "again.py").write_text(source.replace("decode(self,", "decode(self, src,"))
+    assert flagged(f"{file}:Seq2Seq") == flagged(f"{MODELS / 'halves.py'}:Seq2Seq")
+
+
+def test_inputs_are_refused_for_a_model_with_no_forward():
+    with pytest.raises(InputError, match="is for a forward method, and Seq2Seq has none"):
+        tracer.trace(f"{MODELS / 'halves.py'}:Seq2Seq", inputs="2x7")

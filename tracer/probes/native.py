@@ -21,6 +21,7 @@ from tracer.user_models.failure import FAILURES, Crash
 from tracer.user_models.preserve import preserved
 
 _LONGEST_EXAMPLE = 1024  # positions; the scores of a longer one are too slow to compute
+_UNREPEATED = "Expected size 1 but got"  # as `cat` says of one class token for a whole batch
 
 
 def crash(built: Built, call: Call) -> str:
@@ -91,6 +92,8 @@ def _refuses(built: Built, call: Call, inputs: Inputs) -> bool:
             raise Unusual(f"it serves only for self-attention: {failure}") from None
         if len(inputs.source) == 1 and call.needs != "these sizes":
             raise failure from None
+        if call.lengths["batch"] == 1 and _UNREPEATED in str(error):
+            raise failure from None
         if call.needs in ("", "equal lengths") and not (call.features or call.signal):
             raise failure from None
         if call.causal and not call.two_stacks and _has_a_limit(built):
@@ -123,7 +126,7 @@ def _stated_sizes(built: Built, call: Call) -> Iterator[Inputs]:
 
 
 def _other_sizes(call: Call) -> Iterator[tuple[Call, Inputs]]:
-    yield call, call.sample(batch=1)
+    yield call, call.sample(batch=2 if call.lengths["batch"] == 1 else 1)
     yield call, call.sample(source_len=3, target_len=call.lengths["source"])
     names = [name for name, role in call.roles.items() if role == "source"]
     queries = [name for name in names if meaning(name, ATTENTION_INPUTS) == "q"]

@@ -132,8 +132,8 @@ def _run(probe: Probe, prepared: Prepared) -> str:
     length = call.lengths[call.last] if call.needs and not call.signal else SHORTEST
     if length < SHORTEST and probe is not parameters.unregistered_parameters:
         raise CannotCheck(f"it runs only at a length of {length}, which is too short to show this")
-    if call.unbatched and probe in (leaks.batch_mixing, padding.padding_leak):
-        raise DoesNotApply("it takes one sequence at a time")
+    if call.lengths["batch"] == 1 and probe in (leaks.batch_mixing, padding.padding_leak):
+        raise DoesNotApply("it takes one example at a time")
     if probe in (leaks.future_leak, padding.padding_leak):
         return blaming_the_call(probe, prepared.subject)
     return probe(prepared.subject)

@@ -23,7 +23,9 @@ _OWN_SLIP = re.compile(
     r"|cannot assign '.*' as parameter|Dimension out of range .* but got -?\d\d"
 )
 _TYPE_CHECKERS = ("jaxtyping", "beartype", "typeguard")
-_TOO_SHORT = re.compile("Kernel size can't be greater|Output size is too small")
+_TOO_SHORT = re.compile(
+    "Kernel size can't be greater|Output size is too small|computed output size"
+)
 _PLAIN_VALUE = re.compile(r"'(int|float|str|bool|dict|Unknown|Vocabulary|AnyConfig)'")
 
 

@@ -214,6 +214,7 @@ def argument_names(module: nn.Module, method: str) -> dict[str, str]:
     names = [*parameters(method_of(module, method))]
     if method not in ("decode", "decoder"):
         return {name: name for name in names}
-    tokens = [name for name in names if not is_named(name, f"{MEMORY}|{MASK}")][:1]
-    renamed = {"mask", *(name for name in tokens if not is_named(name, TARGET))}
+    tokens = [name for name in names if not is_named(name, f"{MEMORY}|{MASK}")]
+    is_clear = any(is_named(name, TARGET) for name in tokens)  # the source may come again first
+    renamed = {"mask", *([] if is_clear else tokens[:1])}
     return {f"tgt_{name}" if name in renamed else name: name for name in names}

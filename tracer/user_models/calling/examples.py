@@ -271,6 +271,8 @@ def _example(built: Built) -> Example:
     inputs, forward = built.stated.inputs, built.module.forward
     if isinstance(inputs, Example):
         return inputs
+    if signature.has_no_forward(built.module):
+        raise InputError(f"{option('inputs')} is for a forward method, and {built.name} has none")
     if isinstance(inputs, Mapping):
         pairs = [(str(name), _read(value)) for name, value in inputs.items()]
     else:

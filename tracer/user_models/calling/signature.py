@@ -41,6 +41,8 @@ def state_shapes(built: Built) -> str:
     """Ask for the shapes of its inputs; or, if those were stated, for a call that is its own."""
     if built.stated.inputs is not None:
         return f"Check what {option('inputs')} gives it, or {watch_it()}"
+    if has_no_forward(built.module):
+        return f"Give it a forward method, or {watch_it()}"
     wanted = parameters(built.module.forward)
     names = [name for name, p in wanted.items() if p.default is EMPTY]
     names = [name for name in names if not name.endswith(("lens", "lengths"))]  # we make those
@@ -88,7 +90,7 @@ def _arguments(built: Built, plain: Call) -> tuple[tuple[str, ...], Defaults, Ex
     """Return the methods to call, their arguments, and where those go if they are no keywords."""
     module = built.module
     methods: tuple[str, ...] = ("forward",)
-    if _has_no_forward(module):
+    if has_no_forward(module):
         pairs = (p for p in conventions.HALVES if all(callable(getattr(module, n, 0)) for n in p))
         if not (methods := next(pairs, ())):
             raise CannotCall(f"can't call {built.name}: it has no forward method")
@@ -109,7 +111,7 @@ def _arguments(built: Built, plain: Call) -> tuple[tuple[str, ...], Defaults, Ex
     return methods, defaults, None
 
 
-def _has_no_forward(module: nn.Module) -> bool:
+def has_no_forward(module: nn.Module) -> bool:
     """Whether its `forward` is only the stub that torch or Lightning gives every module."""
     is_torchs = getattr(module.forward, "__func__", None) is nn.Module.forward
     return is_torchs or getattr(module.forward, "__qualname__", "") == "LightningModule.forward"

@@ -210,3 +210,5 @@ def at_other_sizes(built: Built, call: Call, error: BaseException) -> Iterator[C
         for source, target in dict.fromkeys(pairs + [(n, n) for n in written if n != batch]):
             lengths = {"batch": batch, "source": source, "target": target}
             yield replace(call, lengths=lengths, needs="these sizes")
+    if (call.signal or call.features) and call.lengths["batch"] in named:
+        yield replace(call, lengths={**call.lengths, "batch": 1}, needs="these sizes")

@@ -102,7 +102,10 @@ class _Recorder(Interceptor):
     ) -> Any:
         call = ModuleCall(module, self.paths[module], self._running_line() if self.lines else None)
         with DisableTorchFunction():
-            call.inputs = tuple(dict.fromkeys(map(self.op, operands(args, kwargs))))
+            given = operands(args, kwargs)
+            if given and module._modules:
+                self._note_learned_queries(given[0])
+            call.inputs = tuple(dict.fromkeys(map(self.op, given)))
         self.calls[-1].items.append(call)
         self.calls += (call,)
         try:
@@ -116,6 +119,13 @@ class _Recorder(Interceptor):
             returned = [*floats(result)] or [*tensors_in(result)]
             call.outputs = tuple(map(self.op, returned[:1]))
         return result
+
+    def _note_learned_queries(self, tensor: Tensor) -> None:
+        """Take learned vectors for data if a layer is run on them, as in DETR or a Perceiver."""
+        if tensor.ndim == 3 and (learned := self.op(tensor)).weights:
+            queries = self._derive("queries", tensor, (learned,))
+            queries.is_data, queries.weights = True, ()
+            self._bind(tensor, queries)
 
     def note_crash(self, error: BaseException, at: tuple[str, list[Any]] | None = None) -> None:
         """Keep the innermost place where an error was seen."""
