@@ -1,9 +1,11 @@
 """Ways of writing a model that must get a verdict with nothing stated."""
 
+from textwrap import indent
+
 import pytest
 
 import tracer
-from tests.calling.models import SIZES, flagged, written
+from tests.calling.models import LAYER, NET, SIZES, flagged, written
 from tests.user_models.loaded import load
 from tracer.errors import CannotTell
 from tracer.user_models.failure import source_line
@@ -268,3 +270,49 @@ def test_the_method_that_makes_a_missing_part_is_named(tmp_path):
     with pytest.raises(CannotTell, match=r"m\.tie\("):
         tracer.check(target)
     assert flagged(target.replace(":Net", ":m = Net(53, 48, 4, 2); m.tie(); m")) == {}
+
+
+def test_a_class_may_be_defined_inside_the_function_that_trains_it(tmp_path):
+    inner = indent(NET.replace("(40,", "(rows,"), "    ")
+    body = "    model = Net(70, 24, 3, 2)\n    model(open(path).read()).sum().backward()\n"
+    (file := tmp_path / "run.py").write_text(f"{LAYER}\ndef run(path, rows=9):{inner}{body}")
+    assert flagged(f"{file}:Net") == {}
+    model = load(written(tmp_path, "(40,", "(9,"))(70, 24, 3, 2)
+    assert tracer.params(f"{file}:Net").total == sum(w.numel() for w in model.parameters())
+
+
+def test_logits_are_asked_for_where_forward_has_a_switch_for_them(tmp_path):
+    either = "x = self.head(self.norm(x))\n        return x if return_logits else x.softmax(-1)"
+    edits = "ids):", "ids, return_logits=False):", "return self.head(self.norm(x))", either
+    assert flagged(written(tmp_path, *edits)) == {}
+
+
+def test_any_table_from_words_to_ids_gets_a_stand_in(tmp_path):
+    edits = "self, vocab_size,", "self, hindi_to_index,", "vocab_size", "len(hindi_to_index)"
+    assert flagged(written(tmp_path, *edits)) == {}
+
+
+@pytest.mark.parametrize(
+    ("mask", "found"), [(".tril()", {}), (".tril(1)", {"future_leak": "fail"})]
+)
+def test_a_model_that_tokenizes_for_itself_is_given_ids(mask, found, tmp_path):
+    reads = """    self.known = char_to_index
+
+    def batch_tokenize(self, texts):
+        return torch.tensor([[self.known[letter] for letter in text.lower()] for text in texts])
+
+    def forward(self, texts):
+        ids = self.batch_tokenize(texts)"""
+    edits = "self, vocab_size,", "self, char_to_index,", "vocab_size", "len(char_to_index)"
+    target = written(tmp_path, *edits, "def forward(self, ids):", reads, ".tril()", mask)
+    assert flagged(target) == found
+
+
+@pytest.mark.parametrize("name", ["attention_mask", "self_attention_mask"])
+def test_an_attention_mask_is_the_causal_one_if_it_can_be_and_there_is_no_other(name, tmp_path):
+    edits = "class Net", "class GPT", "ids):", f"ids, {name}=None):"
+    square = written(tmp_path, *edits, "torch.ones(length, length).tril()", name, name="GPT")
+    assert flagged(square) == {}
+    padding = f"None if {name} is None else {name}[:, None, None, :]"
+    leaky = written(tmp_path, *edits, "torch.ones(length, length).tril()", padding, name="GPT")
+    assert flagged(leaky) == {"future_leak": "fail"}

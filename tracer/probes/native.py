@@ -16,6 +16,7 @@ from tracer.user_models.calling.kept_state import starts_afresh
 from tracer.user_models.calling.refusal import refusal
 from tracer.user_models.calling.results import Unreadable
 from tracer.user_models.calling.sizes import size_name
+from tracer.user_models.calling.stand_ins import skips_tokenizing
 from tracer.user_models.calling.trials import ForwardCrash, trial
 from tracer.user_models.failure import FAILURES, Crash
 from tracer.user_models.preserve import preserved
@@ -86,6 +87,8 @@ def _refuses(built: Built, call: Call, inputs: Inputs) -> bool:
             return True
         if call.needs == "equal lengths" and has_no_matrix(call.module):
             return True  # it only joins two tensors, as `norm(x + y)` does
+        if call.needs and skips_tokenizing(call.module):
+            return True  # the method that we passed over would have padded its input
         failure = ForwardCrash(call, inputs, error)
         if _has_three_inputs(call) and call.two_stacks and "invalid for input" not in str(error):
             # A table of positions or a mask may be meant for self-attention. No reshape is.

@@ -17,6 +17,7 @@ from tracer.user_models.calling.builders import MOST_USES, Builder, own_calls
 from tracer.user_models.calling.filler import Filler
 from tracer.user_models.calling.project_settings import NO_SETTINGS, Settings, settings_for
 from tracer.user_models.calling.sizes import size_name
+from tracer.user_models.calling.stand_ins import skip_tokenizing
 from tracer.user_models.failure import FAILURES, Crash, is_out_of_memory
 from tracer.user_models.loading import usage
 from tracer.user_models.loading.guard import Stopped, downloads_stopped
@@ -112,6 +113,7 @@ def _attempt(target: Builder, filler: Filler, given: Mapping[str, object], seed:
             raise NotImplementedError("its constructor never calls super().__init__()")
         if isinstance(module, nn.Module):
             filler.add_late_fields(module)
+            skip_tokenizing(module)
         return Attempt(filler, module)
     except InputError:
         raise

@@ -109,7 +109,8 @@ PART = (  # a module, which no option can spell
 FLAG = r"(is|use|has|with|add|apply|return|enable)_\w+|causal|mask(ed|ing)?"
 BATCH_SIZE = r"batch_?size"
 LIMIT = r".*(max|block_size|context|ctx|position).*"  # of a length, as against the only one
-VOCABULARY = r"(\w+_)?((word|token|char)s?_?(to|2)_?(idx|ix|ids?|index)|stoi|tokenizer)"
+VOCABULARY = r"\w+(_to_|2)(idx|ix|ids?|index)|(\w+_)?((word|token|char)s?to(idx|id)|stoi|tokenizer)"
+TOKENIZES = r"\w*tokeni[sz]e(_\w+)?"  # a module's method, from sentences to a batch of ids
 TOKEN_TO_ID = r"(token|piece)_to_id|convert_tokens_to_ids"  # a tokenizer's method
 CONFIG_ARGUMENT = r"(.*_)?(config|configs|c|cfg|conf|args|params|hparams|hp|opts?|settings)"
 CONFIG_CLASS = r"(.*_)?(config|configuration|cfg|args|arguments|params|hyperparameters|settings)"
@@ -139,6 +140,7 @@ MEMORY = (
     r"mem(ory)?|m|z|context|ctx|kv|x_?(kv|enc|a)|enc(oder|oded)?(_\w+)?|cross_\w+"
     r"|\w+_(enc|encoded|memory)|e_outputs?"
 )
+WANTS_LOGITS = r"(return|output|get)_logits"  # a switch, which we turn on
 ATTENTION_INPUTS = {letter: rf"(x|(x|in|input)_)?{letter}.*" for letter in "qkv"}
 IMAGE = r"(input_)?(img|image|picture|pixel_value)s?"
 MASK = (

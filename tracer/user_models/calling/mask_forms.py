@@ -33,7 +33,8 @@ def with_mask_forms(call: Call, may_be_causal: bool) -> Call:
         if mask.blank and (_effect(call, ones, call.sample(), sizes) or 0) > 0:
             call = with_mask(call, index, ones)
     for index in ours:
-        call = with_mask(call, index, _form(call, index, may_be_causal, sizes))
+        form = _form(call, index, may_be_causal, sizes, is_needed=not plain.in_self_attention)
+        call = with_mask(call, index, form)
     # If it hides scores when we give it no causal mask, it is its own mask that we should test.
     attempt(call, call.sample(), watch := HiddenScores())
     implied = watch.in_self_attention or (may_be_causal and _makes_a_default_mask(call))
@@ -61,11 +62,13 @@ def _makes_a_default_mask(call: Call) -> bool:
     return is_optional and makes_one(False) and not makes_one(True)
 
 
-def _form(call: Call, index: int, may_be_causal: bool, sizes: _Sizes) -> Mask:
+def _form(
+    call: Call, index: int, may_be_causal: bool, sizes: _Sizes, is_needed: bool = False
+) -> Mask:
     """Return the form that hides scores; failing that, the first that runs."""
     mask, inputs = call.masks[index], call.sample()
     running = []
-    for form in mask.forms(may_be_causal and mask.side == call.last):
+    for form in mask.forms(may_be_causal and mask.side == call.last, is_needed):
         effect = _effect(call, form, inputs, sizes)
         if effect is not None:
             running.append(form)

@@ -70,13 +70,16 @@ class Mask:
         is_float = self.encoding.endswith("float")
         return encoded.to(torch.get_default_dtype() if is_float else self.dtype or torch.bool)
 
-    def forms(self, may_be_causal: bool) -> Iterator["Mask"]:
-        """The forms that this argument may take, the likeliest first."""
+    def forms(self, may_be_causal: bool, is_needed: bool = False) -> Iterator["Mask"]:
+        """The forms that this argument may take, the likeliest first.
+
+        An `attention_mask` is for padding, unless it `is_needed`: the model hides nothing itself.
+        """
         name = self.name.lower()
         if "mask" not in name and "len" in name:
             yield replace(self, layout="b", encoding="lengths")
             return
-        says_padding = "pad" in name or name.endswith("attention_mask")
+        says_padding = "pad" in name or (name.endswith("attention_mask") and not is_needed)
         layouts = _SQUARE + _PADDING if may_be_causal and not says_padding else _PADDING + _SQUARE
         for group in (layouts, _RARE):
             for encoding in ("keep", "keep_float", "additive"):

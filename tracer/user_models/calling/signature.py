@@ -65,7 +65,10 @@ def plain_call(built: Built) -> Call:
 def candidates(built: Built) -> Iterator[Call]:
     plain = plain_call(built)
     methods, defaults, template = _arguments(built, plain)
-    plain = replace(plain, methods=methods, template=template)
+    switches = (
+        n for n, d in defaults.items() if d is False and is_named(n, conventions.WANTS_LOGITS)
+    )
+    plain = replace(plain, methods=methods, template=template, fixed=dict.fromkeys(switches, True))
     is_bare = has_no_matrix(built.module)
     for roles in readings(built, defaults):
         read = replace(plain, roles=roles, masks=masks(defaults, "target" in roles.values()))

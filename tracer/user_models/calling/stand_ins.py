@@ -4,7 +4,15 @@ from collections.abc import Callable, Iterator
 from inspect import Parameter
 from typing import Any, NoReturn
 
-from tracer.user_models.calling.conventions import CONFIG_SECTION, TOKEN_TO_ID, VOCABULARY, is_named
+from torch import nn
+
+from tracer.user_models.calling.conventions import (
+    CONFIG_SECTION,
+    TOKEN_TO_ID,
+    TOKENIZES,
+    VOCABULARY,
+    is_named,
+)
 from tracer.user_models.calling.project_settings import NO_SETTINGS, Settings
 from tracer.user_models.calling.sizes import size_name, usual_value
 
@@ -42,6 +50,22 @@ class Vocabulary(dict[str, int]):
 
     def __repr__(self) -> str:
         return f"<{len(self)} words>"
+
+
+def skip_tokenizing(model: nn.Module) -> None:
+    """Let ids through the methods that would look words up in a stand-in, which knows none."""
+    for part in model.modules():
+        if any(isinstance(value, Vocabulary) for value in vars(part).values()):
+            methods = (name for name in vars(type(part)) if is_named(name, TOKENIZES))
+            vars(part).update(dict.fromkeys(methods, _as_they_are))
+
+
+def skips_tokenizing(model: nn.Module) -> bool:
+    return any(value is _as_they_are for part in model.modules() for value in vars(part).values())
+
+
+def _as_they_are(ids: object, *_: object, **__: object) -> object:
+    return ids
 
 
 class AnyConfig:

@@ -27,7 +27,7 @@ def _absent_module(name: str) -> str:
     """Tell a library that isn't installed from one of another version, and from a lost file."""
     package, _, module = name.rpartition(".")
     if package not in sys.modules:
-        return f"{name.partition('.')[0]}, which is not installed"
+        return f"{name.partition('.')[0]}, which is not installed, nor in its project"
     folder = next(iter(getattr(sys.modules[package], "__path__", ())), None)
     if folder is None:
         return f"{name}, but {package} is one file here, and not a package"

@@ -22,7 +22,7 @@ from tracer.user_models.loading.project import Project
 from tracer.user_models.loading.reasons import not_python
 from tracer.user_models.loading.scope import Scope, scope_of
 from tracer.user_models.loading.statements import FunctionNode, Statement, assignment, dotted
-from tracer.user_models.loading.usage import remember
+from tracer.user_models.loading.usage import function_scope, remember
 
 
 @contextmanager
@@ -63,9 +63,21 @@ def _find(module: ModuleType, file: str, name: str) -> object:
 
 
 def _home_of(name: str, scope: Scope) -> Scope:
-    """Return the file's own scope, or that of the `%%writefile` cell which alone has this name."""
+    """Return the file's scope, or that of a `%%writefile` cell or a function that has the name."""
     cells = filter(None, map(scope_of, scope.project.written_modules()))
-    return next((home for home in chain([scope], cells) if name in home.setters), scope)
+    homes = chain([scope], cells, _functions_defining(name, scope))
+    return next((home for home in homes if name in home.setters), scope)
+
+
+def _functions_defining(name: str, scope: Scope) -> Iterator[Scope]:
+    """Yield the body of each function that defines this class, the last first."""
+    for statement in scope.statements[::-1]:
+        if isinstance(node := statement.node, FunctionNode) and any(
+            isinstance(line, ast.ClassDef) and line.name == name for line in node.body
+        ):
+            inner = function_scope(scope, statement, node)
+            inner.namespace |= {"__scope__": inner, "__file__": scope.namespace.get("__file__")}
+            yield inner
 
 
 def _patches_under_main(scope: Scope) -> Iterator[Statement]:

@@ -217,7 +217,7 @@ def _call_sites(found: object, script: Scope | None) -> Iterator[tuple[Scope, St
     for statement in scope.statements[::-1]:
         node = statement.node
         if isinstance(node, FunctionNode) and node.name != name and name in statement.mentions:
-            inner = _function_scope(scope, statement, node)
+            inner = function_scope(scope, statement, node)
             yield from _sites_in(inner, inner.statements, name)
 
 
@@ -230,7 +230,7 @@ def _sites_in(
                 yield scope, statement, node
 
 
-def _function_scope(outer: Scope, statement: Statement, function: FunctionNode) -> Scope:
+def function_scope(outer: Scope, statement: Statement, function: FunctionNode) -> Scope:
     """Treat a function's body as a file. An argument with no default is the global of its name."""
     signature = function.args
     defaults = [
