@@ -316,3 +316,14 @@ def test_an_attention_mask_is_the_causal_one_if_it_can_be_and_there_is_no_other(
     padding = f"None if {name} is None else {name}[:, None, None, :]"
     leaky = written(tmp_path, *edits, "torch.ones(length, length).tril()", padding, name="GPT")
     assert flagged(leaky) == {"future_leak": "fail"}
+
+
+def test_c_is_the_width_beside_a_vocabulary(tmp_path):
+    assert flagged(written(tmp_path, "d_model", "C", "vocab_size", "V")) == {}
+
+
+def test_a_model_with_no_norm_at_all_only_gets_a_warning(tmp_path):
+    bare = "nn.LayerNorm(width)", "nn.Identity()"
+    assert flagged(written(tmp_path, *bare)) == {"missing_norm": "fail"}
+    statuses = flagged(written(tmp_path, *bare, "nn.LayerNorm(d_model)", "nn.Identity()"))
+    assert statuses == {"missing_norm": "warn"}

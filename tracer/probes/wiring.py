@@ -129,6 +129,10 @@ def missing_norm(subject: Subject) -> str:
         if not _is_normed(subject, sublayer):
             if _starts_switched_off(subject, sublayer):
                 raise DoesNotApply("its branches start at 0, as in ReZero, which needs no norm")
+            if not (subject.structure.norms or subject.gains or _norm_modules(subject)):
+                raise Unusual(
+                    "it has no norm at all, which suits a shallow model only", sublayer.output
+                )
             seen = f"this {sublayer.kind} has no norm, neither before it nor after its sum"
             raise Bug(seen, sublayer.total or sublayer.output)
     if subject.is_whole:
@@ -153,12 +157,15 @@ def _starts_switched_off(subject: Subject, sublayer: Sublayer) -> bool:
     return any(subject.zeros.intersection(factor.weights) for factor in factors)
 
 
+def _norm_modules(subject: Subject) -> list[str]:
+    return [path for path, part in subject.parts.items() if _NORM.search(type(part).__name__)]
+
+
 def _idle_norms(subject: Subject) -> list[str]:
     """Return the norms that don't lead to the output, known by their class or a gain of 1."""
     ran, used = subject.base.paths, subject.base.weights
-    modules = [path for path, part in subject.parts.items() if _NORM.search(type(part).__name__)]
     gains = [name for name in subject.gains if id(subject.trainable[name]) not in used]
-    return [path for path in modules if path not in ran] + gains
+    return [path for path in _norm_modules(subject) if path not in ran] + gains
 
 
 def _is_normed(subject: Subject, sublayer: Sublayer) -> bool:

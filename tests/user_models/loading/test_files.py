@@ -365,3 +365,13 @@ def test_a_builder_that_moves_its_parts_to_a_device_allocates_no_large_weight(tm
         return nn.Sequential(table, nn.Linear(64, 3000)).to(torch.device("cuda"), torch.float32)
     """
     assert "never allocated" in tracer.trace(f"{written(tmp_path, source)}:make").method
+
+
+def test_a_module_of_an_absent_package_is_found_beside_the_file_if_it_has_the_names(tmp_path):
+    written(tmp_path, "from lost.sizes import WIDTH\nclass Wide: width = WIDTH", "layers.py")
+    written(tmp_path, "WIDTH = 3", "sizes.py")
+    with opened(f"{written(tmp_path, 'from lost.layers import Wide')}:Wide") as found:
+        assert found.width == 3
+        assert "There is no lost.layers, so layers.py is taken for it." in usage.left_out(found)
+    with pytest.raises(CannotTell, match="needs lost, which is not installed"):
+        value(tmp_path, "from lost.layers import DropPath\nx = DropPath()")

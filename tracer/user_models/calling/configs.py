@@ -32,7 +32,7 @@ def is_config(parameter: Parameter) -> bool:
     """Whether a parameter asks for a config, by its name or its annotation."""
     kind = parameter.annotation
     says_so = is_dataclass(kind) or is_named(getattr(kind, "__name__", str(kind)), CONFIG_CLASS)
-    return says_so or is_named(parameter.name, CONFIG_ARGUMENT)
+    return says_so or (is_named(parameter.name, CONFIG_ARGUMENT) and parameter.name != "C")
 
 
 def annotated(parameter: Parameter, names: Mapping[str, object]) -> list[object]:

@@ -44,6 +44,8 @@ def size_name(argument: str, others: Collection[str] = ()) -> str | None:
         has_all = beside & {"pad", "classes", *DEPTHS} or beside >= {"heads", "d_ff", "max_len"}
         is_whole = beside & {"d_model", "hidden"} and has_all
         return size if is_whole or "mel" in argument else "d_model"
+    if argument == "C" and "vocab" in beside:  # as in (B, T, C)
+        return "d_model"
     if argument == "channels" and not beside & {"image_size", "patch_size"}:
         return "d_model"
     return size

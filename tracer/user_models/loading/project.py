@@ -128,7 +128,10 @@ class Project(Importer):
     def left_out(self, of_instances: bool) -> list[str]:
         """Return a note for each statement that the model may depend on and that couldn't run."""
         scopes = filter(None, map(scope_of, self._modules.values()))
-        return [note for scope in scopes for note in scope.left_out(of_instances)]
+        moved = [
+            f"There is no {name}, so {file} is taken for it." for name, file in self.moved.items()
+        ]
+        return moved + [note for scope in scopes for note in scope.left_out(of_instances)]
 
     def guess(self, name: str) -> object:
         """Return a value for a size that depends on missing data, or None if it is no size."""

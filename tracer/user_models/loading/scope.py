@@ -108,7 +108,8 @@ class Scope:
             kept = [n for n in names if not isinstance(self.namespace.get(n), no_setting)]
             place, how = statement.location, how_it_failed(error)
             if statement.is_condition:
-                yield f"The test at {place} is taken as false, since it {how}."
+                if statement.file == self.project.shown or not statement.under_main:
+                    yield f"The test at {place} is taken as false, since it {how}."
             elif kept and kept[0] not in told:
                 told.add(kept[0])
                 yield f"{place} changes {kept[0]}, but is left out, since it {how}."

@@ -3,6 +3,7 @@
 import os
 import re
 import sysconfig
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice, takewhile
 from pathlib import Path
@@ -51,6 +52,18 @@ def _is_imported_from(holder: Path, folder: Path, source: bytes) -> bool:
         with suppress(InputError):
             names += by_name.findall(read(script, script.name)) if script.is_file() else []
     return any((folder / f"{name.decode()}.py").is_file() for name in names)
+
+
+def moved_beside(importer: Path, module: str, names: Sequence[str]) -> Path | None:
+    """Return the file beside this one that has a module's last name and defines all these names.
+
+    An upload may flatten a project's folders, and a download may rename one.
+    """
+    file = importer.with_name(f"{module.rpartition('.')[2]}.py")
+    if "." not in module or not names or file == importer or not file.is_file():
+        return None
+    defined = re.findall(rb"^(?:class +|def +)?(\w+) *[(:=]", read(file, file.name), re.MULTILINE)
+    return file if {name.encode() for name in names} <= {*defined} else None
 
 
 def is_package(folder: Path) -> bool:
