@@ -327,3 +327,13 @@ def test_a_model_with_no_norm_at_all_only_gets_a_warning(tmp_path):
     assert flagged(written(tmp_path, *bare)) == {"missing_norm": "fail"}
     statuses = flagged(written(tmp_path, *bare, "nn.LayerNorm(d_model)", "nn.Identity()"))
     assert statuses == {"missing_norm": "warn"}
+
+
+def test_a_loop_over_one_layer_may_take_its_first_turn_apart(tmp_path):
+    first = "x = self.layers[0](x, keep)\n        for layer in [self.layers[0]] * 2:"
+    target = written(tmp_path, "range(layers)", "range(1)", "for layer in self.layers:", first)
+    assert flagged(target) == {"shared_layers": "warn"}
+
+
+def test_a_mask_with_positions_in_its_name_is_no_positions(tmp_path):
+    assert flagged(written(tmp_path, "ids):", "ids, mask_positions=None):")) == {}

@@ -46,19 +46,20 @@ def shared_layers(subject: Subject) -> str:
 
 
 def _loops_over_one_layer(subject: Subject, again: Op) -> bool:
-    """Return whether the same lines called the same modules before, with no others to call.
+    """Return whether the same lines call the same modules more than once, with no others to call.
 
     An idle matrix of the same shape, or a stack of matrices, was meant for the other layers.
     """
 
-    def route(op: Op) -> list[object]:
-        return [op.location, *((call.module, call.location) for call in op.calls)]
+    def route(op: Op) -> tuple[object, ...]:
+        return op.location, *((call.module, call.location) for call in op.calls)
 
-    earlier = (op for op in subject.structure.ops if op.is_projection and op.index < again.index)
+    projections = (op for op in subject.structure.ops if op.is_projection)
+    uses = [op for op in projections if _identity(op.learned[0]) == _identity(again.learned[0])]
     shapes = {w.shape for w in subject.trainable.values() if id(w) in again.learned[0].weights}
     alike = {id(w) for w in subject.trainable.values() if w.shape in shapes}
     is_alone = alike <= subject.base.weights and all(len(shape) == 2 for shape in shapes)
-    return is_alone and any(route(op) == route(again) for op in earlier)
+    return is_alone and len(set(map(route, uses))) < len(uses)
 
 
 def _listed_twice(model: nn.Module) -> set[nn.Module]:

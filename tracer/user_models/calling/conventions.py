@@ -146,7 +146,10 @@ IMAGE = r"(input_)?(img|image|picture|pixel_value)s?"
 MASK = (
     r".*ma?sk(?!ed_(pos|id|tok|lm)).*|.*(valid_lens?|_lens?|lengths?)|lens|(.*_)?(pad|padding|keep)"
 )
-OTHER_MASK = r"(.*_)?(head|loss)_mask.*|max_.*"
+OTHER_MASK = (  # it hides no scores, as one that marks the tokens to be predicted
+    r"(.*_)?(head|loss|mlm)_mask.*|max_.*"
+    r"|(.*_)?mask(ed)?_(pos\w*|ind(ex|ices)|gate|vec\w*|emb\w*|tokens?(_id)?|ratio|prob\w*)"
+)
 TARGET_MASK = r".*(tgt|trg|target|dec|causal|look|subsequent|future|self|slf).*|(y|output)_.*"
 SOURCE_MASK = r".*(src|source|mem|cross|enc).*|x_.*"
 CROSS_MASK = r".*(mem|cross|dec_?enc|enc_?dec|src_tgt|tgt_src).*"
@@ -157,7 +160,7 @@ EXTRAS = {
     "cosines": r"(freqs?_|rope_)?cos",
     "sines": r"(freqs?_|rope_)?sin",
     "zero": r"start_pos|offset|(past|cache)_(len|length|pos)",
-    "positions": r"(\w+_)?(pos|positions?|position_ids|pos_\w+)",
+    "positions": r"(?!.*mask)(\w+_)?(pos|positions?|position_ids|pos_\w+)",
     "segments": r"seg(ment)?s?(_ids?|_info|_labels?)?|(token_)?type_ids|token_types",
 }
 HEADS = ("generator", "project", "projection", "projection_layer", "lm_head", "head", "fc_out")
