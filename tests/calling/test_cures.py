@@ -6,6 +6,7 @@ import pytest
 
 import tracer
 from tests.calling.models import WHOLE, flagged, written
+from tests.user_models.loading.files import notebook
 from tracer.errors import CannotTell, InputError
 
 EMBEDDED = "self.words(ids)"
@@ -100,3 +101,11 @@ def test_a_cache_that_breaks_the_second_pass_is_undone(tmp_path):
     grow = "self.past += [] if self.training else [k]; k = torch.cat(self.past or [k], 2)"
     target = written(tmp_path, *edits, "scores = q @", f"{grow}; scores = q @")
     assert tracer.check(target).results
+
+
+def test_a_notebook_beside_a_package_may_build_its_model_from_parts(tmp_path):
+    (folder := tmp_path / "nets").mkdir()
+    (folder / "__init__.py").touch()
+    cells = "from nets.net import Net, Whole", "!pip list\nmodel = Whole(Net(70, 24, 3, 2))"
+    notebook(tmp_path, *cells, "while True: model(read()).backward()")
+    assert flagged(written(folder, more=WHOLE, name="Whole")) == {}

@@ -5,6 +5,7 @@ import inspect
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -62,17 +63,20 @@ def project_text(module: nn.Module) -> str:
 
 
 def scripts_using(kind: object) -> Iterator[Scope]:
-    """Yield the files that import a class and call it, in its folder or at its project's top."""
+    """Yield the files and notebooks that import a class and call it, beside it or its package."""
     names, name = namespace_of(kind), getattr(kind, "__name__", "")
     if not isinstance(kind, type) or "__scope__" not in names:
         return
-    project = names["__scope__"].project
-    for path, text in files_near(names):
-        if path == names["__name__"] or not re.search(rf"(?<![\w.]){name}\(", text):
-            continue
+    project, calls_it = names["__scope__"].project, re.compile(rf"(?<![\w.]){name}\(").search
+    near = (
+        path for path, text in files_near(names) if path != names["__name__"] and calls_it(text)
+    )
+    notebooks = (file for file, text in _texts_near(names, "*.ipynb") if calls_it(text))
+    for source in chain(near, notebooks):
         script = None
         with suppress(InputError, *FAILURES):
-            other = vars(project.import_module(path))
+            load = project.load_notebook if isinstance(source, Path) else project.import_module
+            other = vars(load(source))
             other["__scope__"].want(name)
             script = other["__scope__"] if other.get(name) is kind else None
         if script:
@@ -81,9 +85,24 @@ def scripts_using(kind: object) -> Iterator[Scope]:
 
 def files_near(names: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """Yield the module name and the text of each file beside a module or beside its package."""
+    folders = _folders_near(names)
+    for file, text in _texts_near(names, "*.py"):
+        yield f"{folders[file.parent]}.{file.stem}".lstrip("."), text
+
+
+def _texts_near(names: dict[str, Any], pattern: str) -> Iterator[tuple[Path, str]]:
+    for folder in _folders_near(names):
+        files = sorted(folder.glob(pattern))
+        for file in files if len(files) <= MOST_FILES else ():
+            with suppress(InputError):
+                yield file, read(file, file.name).decode(errors="replace")
+
+
+def _folders_near(names: dict[str, Any]) -> dict[Path, str]:
+    """Return a module's folder and those above it, each with its name as a package."""
     home, path = Path(names.get("__file__", "")), names["__name__"]
     if home.suffix != ".py":
-        return
+        return {}
     if home.stem == "__init__":
         path += ".__init__"
     # A package's scripts lie in the folder that holds it.
@@ -91,12 +110,7 @@ def files_near(names: dict[str, Any]) -> Iterator[tuple[str, str]]:
     folders = {home.parent: path.rpartition(".")[0]}
     for folder in home.parents[1 : path.count(".") + 1]:
         folders.setdefault(folder, ".".join(folder.relative_to(root).parts))
-    for folder, within in folders.items():
-        files = sorted(folder.glob("*.py"))
-        for file in files if len(files) <= MOST_FILES else ():
-            with suppress(InputError):
-                text = read(file, file.name).decode(errors="replace")
-                yield f"{within}.{file.stem}".lstrip("."), text
+    return folders
 
 
 def _defined_in(names: dict[str, Any], convention: str) -> dict[str, Callable[..., object]]:

@@ -60,6 +60,14 @@ class Project(Importer):
         self.exec_module(module)
         return module
 
+    def load_notebook(self, file: Path) -> ModuleType:
+        """Return another notebook of the project, which no import could name."""
+        if (name := f"_notebook_{file.stem.replace('.', '_')}") not in self._modules:
+            with self.active():
+                self._register(module := module_from_spec(self._spec(name, file)))
+                self.exec_module(module)
+        return self._modules[name]
+
     def written_modules(self) -> Iterator[ModuleType]:
         """Yield the modules that a notebook's `%%writefile` cells hold, the last first."""
         for name in reversed(self._written):
