@@ -367,3 +367,21 @@ def test_the_decoding_half_may_take_the_source_again(tmp_path):
 def test_inputs_are_refused_for_a_model_with_no_forward():
     with pytest.raises(InputError, match="is for a forward method, and Seq2Seq has none"):
         tracer.trace(f"{MODELS / 'halves.py'}:Seq2Seq", inputs="2x7")
+
+
+def test_an_images_size_may_be_a_pair_that_only_the_files_call_shows(tmp_path):
+    more = """
+    class Eye(nn.Module):
+        def __init__(self, image_size, d_model, heads):
+            super().__init__()
+            self.cut = nn.Linear(3 * image_size[1], d_model)
+            self.rows = nn.Parameter(torch.randn(image_size[0], d_model))
+            self.layer = Layer(d_model, heads)
+
+        def forward(self, x):
+            return self.layer(self.cut(x.permute(0, 2, 1, 3).flatten(2)) + self.rows).mean(1)
+
+    if __name__ == "__main__":
+        Eye((18, 26), 24, 3)
+    """
+    assert scores(tracer.trace(written(tmp_path, more=more, name="Eye"), batch=2)) == (2, 3, 18, 18)

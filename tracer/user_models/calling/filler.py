@@ -49,7 +49,7 @@ class Filler(Chooser):
         wanted = parameters(target)
         given = {**self._projects_arguments(target), **given}
         defaults = {name: parameter.default for name, parameter in wanted.items()} | given
-        self.filled |= {n: v for n, v in given.items() if type(v) in (int, float, bool, str)}
+        self.filled |= {n: v for n, v in given.items() if _is_plain(v)}
         values = given | self._fill(defaults)
         for name, parameter in wanted.items():
             if name not in self.args and configs.is_config(parameter):
@@ -182,6 +182,13 @@ class Filler(Chooser):
         if name not in self.filled:
             self._fill({name: default}, self.filled)
         return self.filled.get(name, default)
+
+
+def _is_plain(value: object) -> bool:
+    """Whether it is a number, a text, or a pair of sizes such as an image's."""
+    if isinstance(value, tuple | list):
+        return [*map(type, value)] == [int, int]
+    return type(value) in (int, float, bool, str)
 
 
 def _part_classes(
