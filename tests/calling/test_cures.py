@@ -109,3 +109,26 @@ def test_a_notebook_beside_a_package_may_build_its_model_from_parts(tmp_path):
     cells = "from nets.net import Net, Whole", "!pip list\nmodel = Whole(Net(70, 24, 3, 2))"
     notebook(tmp_path, *cells, "while True: model(read()).backward()")
     assert flagged(written(folder, more=WHOLE, name="Whole")) == {}
+
+
+def test_a_notebook_that_patches_a_class_never_speaks_for_its_file(tmp_path):
+    patch = "Layer.forward = lambda self, x, keep: x"
+    notebook(tmp_path, "from net import *", patch, "model = Whole(Net(70, 24, 3, 2))")
+    with pytest.raises(CannotTell, match="as encoder"):
+        tracer.check(written(tmp_path, more=WHOLE, name="Whole"))
+
+
+def test_a_width_that_we_guessed_for_a_script_is_no_crash_of_the_model(tmp_path):
+    pair = """
+    class Pair(nn.Module):
+        def __init__(self, embed, block):
+            super().__init__()
+            self.embed, self.block = embed, block
+
+        def forward(self, ids):
+            return self.block(self.embed(ids))
+    """
+    lines = "from net import Layer, Pair, nn", "WIDTH = int(open('absent').read())"
+    notebook(tmp_path, *lines, "model = Pair(nn.Embedding(50, WIDTH), Layer(32, 4))")
+    with pytest.raises(CannotTell, match="can't work out how to call Pair"):
+        tracer.check(written(tmp_path, more=pair, name="Pair"))

@@ -302,7 +302,7 @@ def test_a_model_that_tokenizes_for_itself_is_given_ids(mask, found, tmp_path):
         return torch.tensor([[self.known[letter] for letter in text.lower()] for text in texts])
 
     def forward(self, texts):
-        ids = self.batch_tokenize(texts)"""
+        ids = self.batch_tokenize(texts=texts)"""
     edits = "self, vocab_size,", "self, char_to_index,", "vocab_size", "len(char_to_index)"
     target = written(tmp_path, *edits, "def forward(self, ids):", reads, ".tril()", mask)
     assert flagged(target) == found
@@ -312,10 +312,17 @@ def test_a_model_that_tokenizes_for_itself_is_given_ids(mask, found, tmp_path):
 def test_an_attention_mask_is_the_causal_one_if_it_can_be_and_there_is_no_other(name, tmp_path):
     edits = "class Net", "class GPT", "ids):", f"ids, {name}=None):"
     square = written(tmp_path, *edits, "torch.ones(length, length).tril()", name, name="GPT")
+    assert flagged(square) == ({"future_leak": "fail"} if name == "attention_mask" else {})
+    (tmp_path / "train.py").write_text("from net import *\nkeep = torch.ones(8, 8).tril()")
     assert flagged(square) == {}
     padding = f"None if {name} is None else {name}[:, None, None, :]"
     leaky = written(tmp_path, *edits, "torch.ones(length, length).tril()", padding, name="GPT")
     assert flagged(leaky) == {"future_leak": "fail"}
+    unapplied = written(tmp_path, *edits, "layer(x, keep)", f"layer(x, {name})", name="GPT")
+    assert flagged(unapplied) == {"future_leak": "fail"}
+    either = f"{name} if {name} is None or {name}.ndim > 2 else {name}[:, None, None, :]"
+    lost = written(tmp_path, *edits, "torch.ones(length, length).tril()", either, name="GPT")
+    assert flagged(lost) == {"future_leak": "fail"}
 
 
 def test_c_is_the_width_beside_a_vocabulary(tmp_path):
@@ -337,3 +344,5 @@ def test_a_loop_over_one_layer_may_take_its_first_turn_apart(tmp_path):
 
 def test_a_mask_with_positions_in_its_name_is_no_positions(tmp_path):
     assert flagged(written(tmp_path, "ids):", "ids, mask_positions=None):")) == {}
+    ignored = written(tmp_path, "ids):", "ids, pad_mask_positions=None):")
+    assert flagged(ignored) == {"padding_leak": "fail"}

@@ -338,9 +338,14 @@ def test_logits_are_found_beside_lists_of_plain_numbers(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("token", "found"), [("token", {"crash": "fail"}), ("token.repeat(len(x), 1, 1)", {})]
+    ("parts", "found"),
+    [
+        ("token, x", {"crash": "fail"}),
+        ("x, token", {"crash": "fail"}),
+        ("token.repeat(len(x), 1, 1), x", {}),
+    ],
 )
-def test_an_image_model_that_runs_on_one_image_only_is_traced_and_fails(token, found, tmp_path):
+def test_an_image_model_that_runs_on_one_image_only_is_traced_and_fails(parts, found, tmp_path):
     more = f"""
     class Eye(nn.Module):
         def __init__(self, d_model, heads, img_size=24):
@@ -350,7 +355,8 @@ def test_an_image_model_that_runs_on_one_image_only_is_traced_and_fails(token, f
             self.layer, self.norm = Layer(d_model, heads), nn.LayerNorm(d_model)
 
         def forward(self, x):
-            x = torch.cat([self.{token}, self.cut(x).flatten(2).mT], 1)
+            token, x = self.token, self.cut(x).flatten(2).mT
+            x = torch.cat([{parts}], 1)
             return self.norm(self.layer(x + self.pos))[:, 0]
     """
     target = written(tmp_path, more=more, name="Eye")

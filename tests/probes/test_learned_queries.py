@@ -29,4 +29,4 @@ def test_a_perceiver_fails_only_for_a_bug(old, new, found, tmp_path):
 
 def test_they_have_a_row_of_their_own_in_a_trace():
     traced = tracer.trace(f"{LATENTS}:Detector", args={"d_model": 64})
-    assert [node.params for node in traced.tree.walk() if node.name == "queries"] == [10 * 64]
+    assert [node.params for node in traced.tree.walk() if node.name == "learned"] == [10 * 64]

@@ -22,7 +22,7 @@ from tracer.user_models.failure import FAILURES, Crash
 from tracer.user_models.preserve import preserved
 
 _LONGEST_EXAMPLE = 1024  # positions; the scores of a longer one are too slow to compute
-_UNREPEATED = "Expected size 1 but got"  # as `cat` says of one class token for a whole batch
+_UNREPEATED = "Sizes of tensors must match"  # as `cat` says of one class token for a whole batch
 
 
 def crash(built: Built, call: Call) -> str:

@@ -375,3 +375,5 @@ def test_a_module_of_an_absent_package_is_found_beside_the_file_if_it_has_the_na
         assert "There is no lost.layers, so layers.py is taken for it." in usage.left_out(found)
     with pytest.raises(CannotTell, match="needs lost, which is not installed"):
         value(tmp_path, "from lost.layers import DropPath\nx = DropPath()")
+    optional = "try:\n    from lost.sizes import WIDTH as x\nexcept ImportError:\n    x = 4"
+    assert value(tmp_path, optional) == 4

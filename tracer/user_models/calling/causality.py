@@ -16,12 +16,12 @@ from tracer.user_models.calling.call import Call
 from tracer.user_models.calling.construct import Built
 from tracer.user_models.calling.conventions import is_named
 from tracer.user_models.calling.examples import StatedCall
-from tracer.user_models.calling.listeners import Triangles, is_triangle
+from tracer.user_models.calling.listeners import Triangles, holds_a_triangle
 from tracer.user_models.calling.mask_forms import with_mask_forms
 from tracer.user_models.calling.sizes import settings
 from tracer.user_models.calling.trials import run
 from tracer.user_models.failure import is_users
-from tracer.user_models.preserve import submodules, tensors
+from tracer.user_models.preserve import submodules
 from tracer.user_models.watching.labels import are_hidden_tokens, are_later_tokens
 
 _NO_SWITCH = r"mask_check|.*non_?causal.*"
@@ -84,8 +84,9 @@ def _meant_to_be_causal(
         return True
     if classifies:  # its heads may be a decoder's too, and hold a mask that it has no use for
         return None
-    held = (t for t in tensors(built.module).values() if not t.requires_grad)
-    return True if any(map(is_triangle, held)) or (predicts_tokens and _generates(built)) else None
+    return (
+        True if holds_a_triangle(built.module) or (predicts_tokens and _generates(built)) else None
+    )
 
 
 def _generates(built: Built) -> bool:

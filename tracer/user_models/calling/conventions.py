@@ -148,7 +148,7 @@ MASK = (
 )
 OTHER_MASK = (  # it hides no scores, as one that marks the tokens to be predicted
     r"(.*_)?(head|loss|mlm)_mask.*|max_.*"
-    r"|(.*_)?mask(ed)?_(pos\w*|ind(ex|ices)|gate|vec\w*|emb\w*|tokens?(_id)?|ratio|prob\w*)"
+    r"|(?!.*pad)(.*_)?mask(ed)?_(pos\w*|ind(ex|ices)|gate|vec\w*|emb\w*|tokens?(_id)?|ratio|prob\w*)"
 )
 TARGET_MASK = r".*(tgt|trg|target|dec|causal|look|subsequent|future|self|slf).*|(y|output)_.*"
 SOURCE_MASK = r".*(src|source|mem|cross|enc).*|x_.*"

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tracer.user_models.calling.masks import HIDDEN
 from tracer.user_models.graph.intercept import Interceptor
@@ -17,6 +17,7 @@ from tracer.user_models.graph.operations import (
     operands,
     tensors_in,
 )
+from tracer.user_models.preserve import tensors
 
 # What a tensor was made from. A result takes the first of these that any operand has.
 _ORIGINS = ("data", "guess", "target", "source")
@@ -177,6 +178,10 @@ def is_triangle(mask: Tensor) -> bool:
     corner = _corner(mask)
     shapes = (corner.new_ones(5, 5).tril(diagonal) for diagonal in (-2, -1, 0, 1))
     return any(torch.equal(corner, shape) or torch.equal(~corner, shape) for shape in shapes)
+
+
+def holds_a_triangle(module: nn.Module) -> bool:
+    return any(is_triangle(held) for held in tensors(module).values() if not held.requires_grad)
 
 
 def _corner(mask: Tensor) -> Tensor:

@@ -8,10 +8,13 @@ import torch
 
 from tracer.user_models.calling.call import Call, Inputs
 from tracer.user_models.calling.conventions import ONE_SIDES_MASK, is_named
-from tracer.user_models.calling.listeners import HiddenScores, Triangles
+from tracer.user_models.calling.listeners import HiddenScores, Triangles, holds_a_triangle
 from tracer.user_models.calling.masks import Mask
 from tracer.user_models.calling.trials import ForwardCrash, attempt, run, trial, with_mask
 from tracer.user_models.failure import FAILURES
+from tracer.user_models.loading.neighbours import scripts_for
+
+_TRIANGLES = {"tril", "triu", "generate_square_subsequent_mask"}
 
 
 class _Sizes(NamedTuple):
@@ -32,14 +35,29 @@ def with_mask_forms(call: Call, may_be_causal: bool) -> Call:
         ones = replace(mask, encoding="hide_float")  # as in `scores += mask * -1e9`
         if mask.blank and (_effect(call, ones, call.sample(), sizes) or 0) > 0:
             call = with_mask(call, index, ones)
+    is_needed = not plain.in_self_attention and _is_given_its_triangle(call)
     for index in ours:
-        form = _form(call, index, may_be_causal, sizes, is_needed=not plain.in_self_attention)
-        call = with_mask(call, index, form)
+        call = with_mask(call, index, _form(call, index, may_be_causal, sizes, is_needed))
     # If it hides scores when we give it no causal mask, it is its own mask that we should test.
     attempt(call, call.sample(), watch := HiddenScores())
     implied = watch.in_self_attention or (may_be_causal and _makes_a_default_mask(call))
     masks = (m for m in call.masks if not (implied and _is_left_over(call, m, sizes)))
     return replace(call, masks=tuple(replace(mask, implied=implied) for mask in masks))
+
+
+def _is_given_its_triangle(call: Call) -> bool:
+    """Whether its caller may be the one to make a causal mask, and pass it as an `attention_mask`.
+
+    A model that makes or holds a triangle is meant to apply that, even if it never does.
+    """
+    named = [mask for mask in call.masks if mask.name.endswith("attention_mask")]
+    if not named or holds_a_triangle(call.module):
+        return False
+    attempt(call, call.sample(), seen := Triangles())
+    if seen.made or any(mask.required or mask.name != "attention_mask" for mask in named):
+        return not seen.made
+    scripts = scripts_for(call.module, "|".join(_TRIANGLES))
+    return any(line.mentions & _TRIANGLES for script in scripts for line in script.statements)
 
 
 def _is_left_over(call: Call, mask: Mask, sizes: _Sizes) -> bool:

@@ -73,14 +73,17 @@ class Mask:
     def forms(self, may_be_causal: bool, is_needed: bool = False) -> Iterator["Mask"]:
         """The forms that this argument may take, the likeliest first.
 
-        An `attention_mask` is for padding, unless it `is_needed`: the model hides nothing itself.
+        An `attention_mask` is for padding, unless it `is_needed`, as the model has no triangle of
+        its own, and can't be (batch, keys).
         """
         name = self.name.lower()
         if "mask" not in name and "len" in name:
             yield replace(self, layout="b", encoding="lengths")
             return
-        says_padding = "pad" in name or (name.endswith("attention_mask") and not is_needed)
-        layouts = _SQUARE + _PADDING if may_be_causal and not says_padding else _PADDING + _SQUARE
+        layouts: tuple[str, ...]
+        layouts = _SQUARE + _PADDING if may_be_causal and "pad" not in name else _PADDING + _SQUARE
+        if name.endswith("attention_mask"):
+            layouts = (*dict.fromkeys(("bk", *layouts)),) if is_needed else _PADDING + _SQUARE
         for group in (layouts, _RARE):
             for encoding in ("keep", "keep_float", "additive"):
                 yield from (replace(self, layout=layout, encoding=encoding) for layout in group)

@@ -1,6 +1,7 @@
 """When no call runs, report the model's crash if it is surely its own, or else what to state."""
 
 import inspect
+import re
 from typing import get_args
 
 from tracer.errors import CannotTell, InputError
@@ -15,9 +16,10 @@ from tracer.user_models.calling.feed import Rotary
 from tracer.user_models.calling.fixed_sizes import wants_other_sizes
 from tracer.user_models.calling.results import NoTensor, Unreadable
 from tracer.user_models.calling.signature import cannot_call, state_shapes
-from tracer.user_models.calling.sizes import settings
+from tracer.user_models.calling.sizes import settings, size_name
 from tracer.user_models.calling.trials import ForwardCrash, Trial
 from tracer.user_models.failure import is_users, location_of
+from tracer.user_models.loading.usage import globals_set
 from tracer.user_models.preserve import submodules
 
 
@@ -74,6 +76,8 @@ def _is_known_to_be_right(built: Built, tried: Trial) -> bool:
     doubts = (blame.is_precondition, blame.is_the_machines, blame.may_be_about_an_argument)
     if any(doubt(error) for doubt in doubts) or tried.seen.failed_on_guess:
         return False
+    if _names_a_guessed_width(built, error):
+        return False
     is_none = "NoneType" in str(error)
     if may_need_set_up(built, error) and (not is_none or _may_lack_a_value(built, call)):
         return False
@@ -92,6 +96,13 @@ def _is_known_to_be_right(built: Built, tried: Trial) -> bool:
     is_part = not built.sizes.keys() & {"input", "classes", "output"}
     has_any_width = len(call.roles) == 3 and has_no_matrix(built.module)  # attention(q, k, v)
     return is_part and ("d_model" in built.sizes or has_any_width) and tried.seen.steps > 1
+
+
+def _names_a_guessed_width(built: Built, error: BaseException) -> bool:
+    """Whether an error has a width that we put in place of a global that couldn't be computed."""
+    assumed = globals_set(type(built.module))
+    widths = (assumed[n] for n in assumed.keys() & built.invented if size_name(n) == "d_model")
+    return any(re.search(rf"\b{width}\b", str(error)) for width in widths)
 
 
 def _refuses_the_shape(tried: Trial) -> bool:

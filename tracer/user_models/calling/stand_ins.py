@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from inspect import Parameter
 from typing import Any, NoReturn
 
-from torch import nn
+from torch import Tensor, nn
 
 from tracer.user_models.calling.conventions import (
     CONFIG_SECTION,
@@ -64,8 +64,8 @@ def skips_tokenizing(model: nn.Module) -> bool:
     return any(value is _as_they_are for part in model.modules() for value in vars(part).values())
 
 
-def _as_they_are(ids: object, *_: object, **__: object) -> object:
-    return ids
+def _as_they_are(*args: object, **kwargs: object) -> object:
+    return next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
 
 
 class AnyConfig:

@@ -123,7 +123,7 @@ class _Recorder(Interceptor):
     def _note_learned_queries(self, tensor: Tensor) -> None:
         """Take learned vectors for data if a layer is run on them, as in DETR or a Perceiver."""
         if tensor.ndim == 3 and (learned := self.op(tensor)).weights:
-            queries = self._derive("queries", tensor, (learned,))
+            queries = self._derive("learned", tensor, (learned,))
             queries.is_data, queries.weights = True, ()
             self._bind(tensor, queries)
 

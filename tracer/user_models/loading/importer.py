@@ -27,7 +27,6 @@ from tracer.user_models.loading.source_files import (
     folders_above,
     is_installed,
     is_package,
-    moved_beside,
     packages_of,
     read,
 )
@@ -53,7 +52,6 @@ class Importer(MetaPathFinder, Loader):
         self._first = [top]
         self._last = [place for f in (folder, *above, Path.cwd()) for place in (f, f / "src")]
         self._package = ".".join(folder.relative_to(top).parts)
-        self.moved: dict[str, str] = {}  # the file that was taken for each absent module
         self._written: dict[str, list[tuple[str, str]]] = {}  # the cells that write a module
         self._modules: dict[str, ModuleType] = {}
         self._hidden: dict[str, ModuleType] = {}
@@ -204,25 +202,10 @@ class Importer(MetaPathFinder, Loader):
         with self.active():
             return importlib.import_module(name)
 
-    def import_statement(self, name: str, *args: Any, **kwargs: Any) -> ModuleType:
+    def import_statement(self, *args: Any, **kwargs: Any) -> ModuleType:
         """Stands for `__import__` in the user's modules, so that it works inside `forward` too."""
         with self.active():
-            try:
-                return builtins.__import__(name, *args, **kwargs)
-            except ModuleNotFoundError as error:
-                if error.name != name.partition(".")[0] or not (found := self._moved(name, *args)):
-                    raise
-                return found
-
-    def _moved(
-        self, name: str, home: Any = None, _: Any = None, names: Any = (), level: int = 0
-    ) -> ModuleType | None:
-        """Return the file that stands for a module of a package which is nowhere to be found."""
-        importer = (home or {}).get("__file__")
-        if level or not importer or not (file := moved_beside(Path(importer), name, names)):
-            return None
-        self.moved[name] = file.name
-        return importlib.import_module(".".join(filter(None, [home["__package__"], file.stem])))
+            return builtins.__import__(*args, **kwargs)
 
 
 def _remember_lines(shown: str, lines: list[str]) -> None:

@@ -8,6 +8,7 @@ from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec, resolve_name
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -22,6 +23,7 @@ from tracer.user_models.loading.effects import (
 )
 from tracer.user_models.loading.importer import NEVER_THE_USERS, Importer
 from tracer.user_models.loading.scope import LazyModule, Scope, scope_of
+from tracer.user_models.loading.source_files import moved_beside
 from tracer.user_models.loading.statements import (
     Import,
     Statement,
@@ -40,6 +42,7 @@ class Project(Importer):
         super().__init__(file)
         self.given = given  # values for globals, from the user
         self.assumed: dict[str, object] = {}  # the globals that were given or guessed
+        self.moved: dict[str, str] = {}  # the file that was taken for each absent module
         self.environment: dict[str, str] = {}  # this and the default dtype, once it is loaded
         self.dtype = torch.get_default_dtype()
 
@@ -140,6 +143,19 @@ class Project(Importer):
             f"There is no {name}, so {file} is taken for it." for name, file in self.moved.items()
         ]
         return moved + [note for scope in scopes for note in scope.left_out(of_instances)]
+
+    def import_moved(self, node: Import, namespace: dict[str, Any]) -> bool:
+        """Make an import from an absent package with a file beside the importer, if one fits."""
+        if not isinstance(node, ast.ImportFrom) or node.level or "__file__" not in namespace:
+            return False
+        module, (alias,) = node.module or "", node.names
+        if file := moved_beside(Path(namespace["__file__"]), module, alias.name):
+            found = self.import_module(
+                ".".join(filter(None, [namespace["__package__"], file.stem]))
+            )
+            namespace[alias.asname or alias.name] = getattr(found, alias.name)
+            self.moved[module] = file.name
+        return bool(file)
 
     def guess(self, name: str) -> object:
         """Return a value for a size that depends on missing data, or None if it is no size."""

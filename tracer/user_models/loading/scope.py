@@ -177,7 +177,7 @@ class Scope:
         if self.effects.trains(statement.node):
             raise Stopped("would train")
         if isinstance(statement.node, Import):
-            exec(statement.code, self.namespace)
+            self._import(statement, statement.node)
             return
         self.project.patches.expect(statement.node, self.namespace)
         # A relative path may be meant from the file's folder or from the project's root.
@@ -192,6 +192,15 @@ class Scope:
         for name in statement.reads:  # `config.WIDTH` is loaded now, not during a forward pass
             if other := scope_of(self.namespace.get(name)):
                 other.want(*statement.mentions & other.setters.keys())
+
+    def _import(self, statement: Statement, node: Import) -> None:
+        try:
+            exec(statement.code, self.namespace)
+        except ModuleNotFoundError as error:
+            lacks_its_top = (getattr(node, "module", None) or "").startswith(f"{error.name}.")
+            is_absent = lacks_its_top and "." not in str(error.name)
+            if not (is_absent and self.project.import_moved(node, self.namespace)):
+                raise
 
     def _settle(self, name: str, value: object, earlier: object) -> object:
         """Return what an assigned name stands for: the user's choice, its value, or a stand-in."""

@@ -3,7 +3,6 @@
 import os
 import re
 import sysconfig
-from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice, takewhile
 from pathlib import Path
@@ -54,16 +53,16 @@ def _is_imported_from(holder: Path, folder: Path, source: bytes) -> bool:
     return any((folder / f"{name.decode()}.py").is_file() for name in names)
 
 
-def moved_beside(importer: Path, module: str, names: Sequence[str]) -> Path | None:
-    """Return the file beside this one that has a module's last name and defines all these names.
+def moved_beside(importer: Path, module: str, name: str) -> Path | None:
+    """Return the file beside this one that has a module's last name and defines this name.
 
     An upload may flatten a project's folders, and a download may rename one.
     """
     file = importer.with_name(f"{module.rpartition('.')[2]}.py")
-    if "." not in module or not names or file == importer or not file.is_file():
+    if "." not in module or file == importer or not file.is_file():
         return None
     defined = re.findall(rb"^(?:class +|def +)?(\w+) *[(:=]", read(file, file.name), re.MULTILINE)
-    return file if {name.encode() for name in names} <= {*defined} else None
+    return file if name.encode() in defined else None
 
 
 def is_package(folder: Path) -> bool:
