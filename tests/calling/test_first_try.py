@@ -346,3 +346,10 @@ def test_a_mask_with_positions_in_its_name_is_no_positions(tmp_path):
     assert flagged(written(tmp_path, "ids):", "ids, mask_positions=None):")) == {}
     ignored = written(tmp_path, "ids):", "ids, pad_mask_positions=None):")
     assert flagged(ignored) == {"padding_leak": "fail"}
+
+
+def test_a_masked_lm_is_given_the_positions_that_it_must_predict(tmp_path):
+    picked = "self.norm(x).gather(1, masked_pos[..., None].expand(-1, -1, x.shape[-1]))"
+    edits = "class Net", "class BERT", "ids):", "ids, masked_pos):", "self.norm(x)", picked
+    target = written(tmp_path, *edits, "torch.ones(length, length).tril()", "None", name="BERT")
+    assert flagged(target) == {}

@@ -160,7 +160,7 @@ EXTRAS = {
     "cosines": r"(freqs?_|rope_)?cos",
     "sines": r"(freqs?_|rope_)?sin",
     "zero": r"start_pos|offset|(past|cache)_(len|length|pos)",
-    "positions": r"(?!.*mask)(\w+_)?(pos|positions?|position_ids|pos_\w+)",
+    "positions": r"(?!.*mask_)(\w+_)?(pos|positions?|position_ids|pos_\w+)",
     "segments": r"seg(ment)?s?(_ids?|_info|_labels?)?|(token_)?type_ids|token_types",
 }
 HEADS = ("generator", "project", "projection", "projection_layer", "lm_head", "head", "fc_out")
