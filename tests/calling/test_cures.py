@@ -132,3 +132,18 @@ def test_a_width_that_we_guessed_for_a_script_is_no_crash_of_the_model(tmp_path)
     notebook(tmp_path, *lines, "model = Pair(nn.Embedding(50, WIDTH), Layer(32, 4))")
     with pytest.raises(CannotTell, match="can't work out how to call Pair"):
         tracer.check(written(tmp_path, more=pair, name="Pair"))
+
+
+def test_a_builder_that_passes_only_the_names_of_parts_is_passed_over(tmp_path):
+    builder = "class Config: encoder = 'default'\ndef make(c: Config): return Whole(c.encoder)"
+    with pytest.raises(CannotTell, match="what to give Whole as encoder"):
+        tracer.check(written(tmp_path, more=WHOLE + builder, name="Whole"))
+
+
+def test_a_function_that_a_library_lacks_asks_for_another_version(tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "gauges.py").touch()
+    monkeypatch.syspath_prepend(folder)
+    edits = "import torch\n", "import gauges, torch\n", EMBEDDED, f"gauges.log({EMBEDDED})"
+    with pytest.raises(CannotTell, match="Install a version of gauges that has it"):
+        tracer.check(written(tmp_path, *edits))

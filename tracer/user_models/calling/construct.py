@@ -29,7 +29,7 @@ from tracer.user_models.calling.sizes import constant_sizes, read_sizes, size_na
 from tracer.user_models.calling.wrappers import FunctionModule, model_in, takes_tensors, unwrapped
 from tracer.user_models.failure import Crash, contained, is_out_of_memory
 from tracer.user_models.loading import usage
-from tracer.user_models.preserve import random_state_kept
+from tracer.user_models.preserve import random_state_kept, tensors
 from tracer.user_models.stated import UNSTATED, Stated
 
 SMALL_SIZES, OWN_SIZES = Choices(), Choices(keep="all")
@@ -222,7 +222,8 @@ def _by_a_builder(
         except InputError as error:
             slips += [error] if isinstance(error, Crash) and fails_on_any_input(error.error) else []
             continue
-        if any(is_same_class(kind, target) for kind in type(built.module).__mro__):
+        has_parts = bool(tensors(built.module))  # a config may only name them
+        if has_parts and any(is_same_class(kind, target) for kind in type(built.module).__mro__):
             return built
     parts = [name for name in own.filler.unknown if is_named(name, "(en|de)coder")]
     if slips and parts:

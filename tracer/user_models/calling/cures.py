@@ -4,6 +4,7 @@ import re
 from dis import get_instructions
 from inspect import isfunction
 from traceback import walk_tb
+from types import ModuleType
 
 from torch import Tensor, nn
 
@@ -15,6 +16,7 @@ from tracer.user_models.calling.conventions import is_named
 from tracer.user_models.calling.signature import state_shapes
 from tracer.user_models.calling.trials import Trial
 from tracer.user_models.failure import Crash, source_line
+from tracer.user_models.loading.source_files import is_installed
 from tracer.user_models.preserve import tensors
 
 
@@ -31,6 +33,8 @@ def cure_for(built: Built, tried: Trial) -> str:
         return "It reads text, and we pass token ids: name the part of it that takes those"
     if isinstance(holder, Tensor) and hasattr(dict, getattr(error, "name", "")):
         return _state_keys(built)
+    if isinstance(holder, ModuleType) and is_installed(vars(holder).get("__file__") or ""):
+        return f"Install a version of {holder.__name__.partition('.')[0]} that has it"
     if isinstance(holder, nn.Module):
         return _set_it_up(built, error)
     if may_need_set_up(built, error) and tried.seen.tables and not tried.call.masks:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from tracer.errors import CannotTell
 from tracer.process import exclusive
 from tracer.user_models.calling.conventions import snake_case
 from tracer.user_models.failure import FAILURES, contained
@@ -278,4 +279,9 @@ def _rebuild(scope: Scope, statement: Statement, call: ast.Call) -> object:
     with scope.project.active():
         for earlier in again[::-1]:
             exec(earlier.code, names)
-        return eval(compile(ast.Expression(call), statement.file, "eval"), names)
+        try:
+            return eval(compile(ast.Expression(call), statement.file, "eval"), names)
+        except NameError as error:
+            if scope.outer and error.name in names_in(call):
+                raise CannotTell(f"{statement.location}: {error.name} has no value here") from None
+            raise
