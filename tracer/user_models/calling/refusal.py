@@ -36,6 +36,8 @@ def refusal(built: Built, tried: Trial) -> InputError:
         return crash
     if built.unknown and "Unknown" in str(error):  # it used our placeholder
         return ask_for(built.name, built.unknown)
+    if parts := _named_for_a_module(built, error):
+        return ask_for(built.name, parts)
     if built.unknown:
         return _under_a_guess(built, tried, crash)
     if built.stated.inputs is None and wants_other_sizes(built, call, error):
@@ -44,6 +46,13 @@ def refusal(built: Built, tried: Trial) -> InputError:
     if _is_known_to_be_right(built, tried):
         return crash
     return cannot_call(built, str(crash), cure_for(built, tried))
+
+
+def _named_for_a_module(built: Built, error: BaseException) -> list[str]:
+    """Return the parts for which a config gave us only a name, if the model then called one."""
+    texts = (name for name, value in built.arguments.items() if type(value) is str)
+    parts = [name for name in texts if is_named(name, conventions.PART)]
+    return parts if "'str' object is not callable" in str(error) else []
 
 
 def _under_a_guess(built: Built, tried: Trial, crash: ForwardCrash) -> CannotTell:
