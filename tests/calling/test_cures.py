@@ -111,11 +111,17 @@ def test_a_notebook_beside_a_package_may_build_its_model_from_parts(tmp_path):
     assert flagged(written(folder, more=WHOLE, name="Whole")) == {}
 
 
-def test_a_notebook_that_patches_a_class_never_speaks_for_its_file(tmp_path):
-    patch = "Layer.forward = lambda self, x, keep: x"
+@pytest.mark.parametrize("patch", ["Layer.forward = print", "%%writefile net.py\nLayer = None"])
+def test_a_notebook_that_patches_a_class_never_speaks_for_its_file(patch, tmp_path):
     notebook(tmp_path, "from net import *", patch, "model = Whole(Net(70, 24, 3, 2))")
     with pytest.raises(CannotTell, match="as encoder"):
         tracer.check(written(tmp_path, more=WHOLE, name="Whole"))
+
+
+def test_a_comment_in_a_notebook_is_no_patch(tmp_path):
+    comment = "# Layer.forward = faster"
+    notebook(tmp_path, "from net import *", comment, "model = Whole(Net(70, 24, 3, 2))")
+    assert flagged(written(tmp_path, more=WHOLE, name="Whole")) == {}
 
 
 def test_a_width_that_we_guessed_for_a_script_is_no_crash_of_the_model(tmp_path):

@@ -391,3 +391,19 @@ def test_an_images_size_may_be_a_pair_that_only_the_files_call_shows(tmp_path):
         Eye((18, 26), 24, 3)
     """
     assert scores(tracer.trace(written(tmp_path, more=more, name="Eye"), batch=2)) == (2, 3, 18, 18)
+
+
+def test_a_padding_mask_is_not_passed_unchecked_in_a_model_of_one_example(tmp_path):
+    more = """
+    class Series(nn.Module):
+        def __init__(self, input_dim, d_model, heads, num_classes):
+            super().__init__()
+            self.read, self.layer = nn.Linear(input_dim, d_model), Layer(d_model, heads)
+
+        def forward(self, x, padding_mask=None):
+            keep = None if padding_mask is None else padding_mask[:, None, None]
+            x = self.read(x)
+            return self.layer(x.view(1, *x.shape[1:]), keep).mean(1)
+    """
+    statuses = flagged(written(tmp_path, more=more, name="Series"), inputs="1x9x59")
+    assert statuses["padding_leak"] == "not_checked"

@@ -49,7 +49,7 @@ def _layer_calls(structure: Structure) -> set[ModuleCall]:
 
 def _pools(attention: Sublayer, structure: Structure) -> bool:
     """Return whether its queries are learned, or it reads the last layer's output for the head."""
-    if not attention.heads[0].operands[0].sides:
+    if attention.heads[0].has_learned_queries:
         return True
     before = [_follows(attention.output, one.output) for one in structure.feed_forwards]
     others = [one for one in structure.attention_sublayers if one is not attention]

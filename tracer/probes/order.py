@@ -118,7 +118,7 @@ def _check_stack(subject: Subject, side: Side) -> None:
         value = None if op is None or inputs is subject.inputs else subject.value_of(op, inputs)
         if op and (output := subject.base.by_position(op, value)) is not None:
             return output[:, _WATCHED]
-        if op and not own[0].operands[0].sides:  # learned queries read all the tokens alike
+        if op and own[0].has_learned_queries:  # they read all the tokens alike
             return op.value if value is None else value
         # It has more positions than tokens, as with a class token. The last comes after them all.
         if op and (output := subject.base.by_position(op, value, own[0].keys)) is not None:

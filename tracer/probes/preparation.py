@@ -15,9 +15,10 @@ from tracer.probes.inference_only import fit_to_probe
 from tracer.probes.subject import Subject
 from tracer.user_models.calling.arguments import Choices
 from tracer.user_models.calling.call import Call
-from tracer.user_models.calling.construct import OWN_SIZES, Built, ask_for, build, first_usable
+from tracer.user_models.calling.construct import OWN_SIZES, Built, ask_for, build
 from tracer.user_models.calling.conventions import BATCH_SIZE, is_named
 from tracer.user_models.calling.discover import find_call
+from tracer.user_models.calling.rebuilds import first_usable
 from tracer.user_models.calling.sizes import DEPTHS, size_name
 from tracer.user_models.calling.trials import Trial
 from tracer.user_models.failure import FAILURES, Crash, describe

@@ -133,6 +133,9 @@ def _run(probe: Probe, prepared: Prepared) -> str:
     if length < SHORTEST and probe is not parameters.unregistered_parameters:
         raise CannotCheck(f"it runs only at a length of {length}, which is too short to show this")
     if call.lengths["batch"] == 1 and probe in (leaks.batch_mixing, padding.padding_leak):
+        is_padded = probe is padding.padding_leak and not call.unbatched
+        if is_padded and prepared.subject.takes_padding_mask:
+            raise CannotCheck("it runs only on one example, and this needs two")
         raise DoesNotApply("it takes one example at a time")
     if probe in (leaks.future_leak, padding.padding_leak):
         return blaming_the_call(probe, prepared.subject)

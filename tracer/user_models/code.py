@@ -41,7 +41,7 @@ class UsersCode:
         if trace.error:
             return trace
         plan, passes = plans[-1], trace.passes
-        if cache.takes_one_token:  # it has no longer pass, so each step starts as the first
+        if cache.takes_one_token:  # it can't read more at once, so each step starts as the first
             passes = tuple(
                 replace(passes[0], step=n) for n in steps_to_show(plan.steps, request.step)
             )
@@ -75,7 +75,7 @@ class UsersCode:
         return TracedGeneration(trace, holds, encode, decode or whole, step, trace.knows_flops)
 
     def _fitted(self, request: Request, cache: "OwnCache") -> Request:
-        """Return the request with a prompt of one token, if the model can read no longer one."""
+        """Return the request with a prompt of one token, if the model can't read more at once."""
         if not cache.takes_one_token:
             return request
         if (request.seq_len or 1) > 1:
@@ -99,7 +99,8 @@ class UsersCode:
             return trace_code(self.target, request, planner, self.stated, self.name)
 
     def _cache(self) -> "OwnCache":
-        from tracer.user_models.calling.construct import OWN_SIZES, first_usable
+        from tracer.user_models.calling.construct import OWN_SIZES
+        from tracer.user_models.calling.rebuilds import first_usable
         from tracer.user_models.loading.usage import reopened
         from tracer.user_models.tree.own_cache import OwnCache
         from tracer.user_models.tree.trace_code import build_lightly

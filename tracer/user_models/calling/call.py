@@ -215,6 +215,6 @@ def argument_names(module: nn.Module, method: str) -> dict[str, str]:
     if method not in ("decode", "decoder"):
         return {name: name for name in names}
     tokens = [name for name in names if not is_named(name, f"{MEMORY}|{MASK}")]
-    is_clear = any(is_named(name, TARGET) for name in tokens)  # the source may come again first
+    is_clear = any(is_named(name, TARGET) for name in tokens)  # as in decode(src, memory, tgt)
     renamed = {"mask", *([] if is_clear else tokens[:1])}
     return {f"tgt_{name}" if name in renamed else name: name for name in names}

@@ -1,11 +1,9 @@
 """Build a model from its class or its builder, as its own file does where it can."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import permutations
-from typing import TypeVar
 
 from torch import nn
 
@@ -20,23 +18,20 @@ from tracer.user_models.calling.attempts import (
     name_of,
     set_unbound_globals,
     until_built,
-    variants,
 )
 from tracer.user_models.calling.blame import fails_on_any_input, is_precondition, is_the_machines
 from tracer.user_models.calling.builders import Builder, builders, is_same_class
 from tracer.user_models.calling.conventions import PART, is_named
-from tracer.user_models.calling.sizes import constant_sizes, read_sizes, size_name
+from tracer.user_models.calling.sizes import constant_sizes, read_sizes
 from tracer.user_models.calling.wrappers import FunctionModule, model_in, takes_tensors, unwrapped
-from tracer.user_models.failure import Crash, contained, is_out_of_memory
+from tracer.user_models.failure import Crash, contained
 from tracer.user_models.loading import usage
 from tracer.user_models.preserve import random_state_kept, tensors
 from tracer.user_models.stated import UNSTATED, Stated
 
 SMALL_SIZES, OWN_SIZES = Choices(), Choices(keep="all")
-_USUAL_WIDTHS = {64, 128, 256, 384, 512, 768, 1024}
 _PAPERS_SIZES = {"d_model": 512, "heads": 8, "d_ff": 2048, "max_len": 100}
 SUPPLY_IT = "Put what it lacks in place, and try again"
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -63,22 +58,6 @@ class Built:
         return bool(self.choices.guess and self.unknown)
 
 
-class WantsSizes(CannotTell):
-    """The user's example doesn't fit some sizes that we made up, and may fit these."""
-
-    def __init__(self, message: str, sizes: Mapping[str, int]) -> None:
-        super().__init__(message)
-        self.sizes = sizes
-
-
-class MayBeASwitch(CannotTell):
-    """A crash that is the model's own, unless it comes of the switches that we turned on or off."""
-
-    def __init__(self, message: str, crash: Crash, is_on: bool) -> None:
-        super().__init__(message)
-        self.crash, self.is_on = crash, is_on
-
-
 def build(
     target: object, stated: Stated = UNSTATED, choices: Choices = SMALL_SIZES, seed: int = 0
 ) -> Built:
@@ -99,74 +78,6 @@ def build(
     set_unbound_globals(target, stated.args)
     with contained(), random_state_kept():
         return _construct(target, stated, choices, seed)
-
-
-def first_usable(
-    build_with: Callable[[Choices], Built], choices: Iterable[Choices], use: Callable[[Built], T]
-) -> T:
-    """Return what `use` makes of the first build that it doesn't fail on, or raise its first error.
-
-    A value that we chose may show itself to be wrong only when the model is called.
-    """
-    failures: list[InputError] = []
-    tried: list[object] = []
-    waiting = [(choice, True) for choice in choices]
-    while waiting:
-        (choice, has_variants), built = waiting.pop(0), None
-        try:
-            built = build_with(choice)
-            if (key := str(built.arguments)) not in tried:
-                tried.append(key)
-                return use(built)
-        except WantsSizes as wish:
-            waiting.insert(0, (replace(choice, sizes={**choice.sizes, **wish.sizes}), has_variants))
-        except (Crash, CannotTell) as failure:
-            if (built and built.live) or is_out_of_memory(getattr(failure, "error", failure)):
-                raise
-            if isinstance(failure, Crash) and failure.at_any_size and not (built and built.unknown):
-                raise
-            is_first_call = built and len(tried) == 1 and isinstance(failure, CannotTell)
-            if is_first_call and all(type(f) is CannotTell for f in failures):
-                failures.clear()  # it only couldn't be built at our sizes
-            failures.append(failure)
-            if built and has_variants:
-                others = (*variants(choice, built.unknown), *_at_named_sizes(built, failure))
-                waiting[:0] = [(other, False) for other in others]
-                waiting += [(replace(choice, project=False), True)] if built.read_from else []
-    raise _to_report(failures)
-
-
-def _to_report(failures: list[InputError]) -> InputError:
-    """Return a crash that no value of ours can have caused, or else the first failure."""
-    sure = (f for f in failures if isinstance(f, Crash) and fails_on_any_input(f.error))
-    if certain := next(sure, None):
-        return certain
-    switched = {f.is_on: f.crash for f in failures if isinstance(f, MayBeASwitch)}
-    if len(switched) == 2 and switched[True].location == switched[False].location:
-        return switched[True]
-    first = failures[0]
-    if (
-        isinstance(first, Crash)
-        and len({getattr(f, "location", first.location) for f in failures}) > 1
-    ):
-        return CannotTell(  # it fails elsewhere at other sizes, so ours may be the cause
-            f"can't find sizes that it runs at: {first}. Give its own with {option('args')}"
-        )
-    return first
-
-
-def _at_named_sizes(built: Built, failure: InputError) -> Iterator[Choices]:
-    """Yield the sizes that an error names: a width that is fixed, or a count of patches."""
-    text = str(getattr(failure, "error", failure))
-    named = {int(size) for size in re.findall(r"\b\d{2,4}\b", text)}
-    clash = re.search(r"a \((\d+)\) must match the size of tensor b \((\d+)\)", text)
-    if clash and built.sizes.keys() & {"patch_size", "image_size"}:
-        for ours, wanted in permutations(map(int, clash.groups())):
-            if 0 <= (extra := ours - built.sizes.get("max_len", 0)) <= 1:  # for a class token
-                yield replace(built.choices, sizes={"max_len": wanted - extra})
-    if any(size_name(name) == "d_model" for name in built.invented):
-        for width in sorted(named & _USUAL_WIDTHS - {*built.sizes.values()})[:1]:
-            yield replace(built.choices, sizes={"d_model": width, "heads": 8})
 
 
 def spell_call(name: str, arguments: Mapping[str, object]) -> str:
@@ -222,7 +133,7 @@ def _by_a_builder(
         except InputError as error:
             slips += [error] if isinstance(error, Crash) and fails_on_any_input(error.error) else []
             continue
-        has_parts = bool(tensors(built.module))  # a config may only name them
+        has_parts = bool(tensors(built.module))  # a config may hold their names in their place
         if has_parts and any(is_same_class(kind, target) for kind in type(built.module).__mro__):
             return built
     parts = [name for name in own.filler.unknown if is_named(name, "(en|de)coder")]

@@ -12,11 +12,12 @@ from tracer.user_models.calling import blame, conventions, trials
 from tracer.user_models.calling.arguments import parameters
 from tracer.user_models.calling.call import Call
 from tracer.user_models.calling.causality import with_causality
-from tracer.user_models.calling.construct import Built, WantsSizes
+from tracer.user_models.calling.construct import Built
 from tracer.user_models.calling.conventions import is_named
 from tracer.user_models.calling.examples import StatedCall
 from tracer.user_models.calling.fixed_sizes import wants_other_sizes
 from tracer.user_models.calling.kept_state import starting_afresh
+from tracer.user_models.calling.rebuilds import WantsSizes
 from tracer.user_models.calling.refinements import (
     given_positions,
     with_head,

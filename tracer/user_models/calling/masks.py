@@ -73,8 +73,8 @@ class Mask:
     def forms(self, may_be_causal: bool, is_needed: bool = False) -> Iterator["Mask"]:
         """The forms that this argument may take, the likeliest first.
 
-        An `attention_mask` is for padding, unless it `is_needed`, as the model has no triangle of
-        its own, and can't be (batch, keys).
+        An `attention_mask` is usually for padding. If it `is_needed` to hide the future, the square
+        forms come straight after (batch, keys).
         """
         name = self.name.lower()
         if "mask" not in name and "len" in name:

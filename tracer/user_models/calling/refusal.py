@@ -9,11 +9,12 @@ from tracer.options import option
 from tracer.user_models.calling import blame, conventions
 from tracer.user_models.calling.arguments import parameters
 from tracer.user_models.calling.call import Call, has_no_matrix
-from tracer.user_models.calling.construct import Built, MayBeASwitch, ask_for
+from tracer.user_models.calling.construct import Built, ask_for
 from tracer.user_models.calling.conventions import is_named
 from tracer.user_models.calling.cures import cure_for, may_need_set_up
 from tracer.user_models.calling.feed import Rotary
 from tracer.user_models.calling.fixed_sizes import wants_other_sizes
+from tracer.user_models.calling.rebuilds import MayBeASwitch
 from tracer.user_models.calling.results import NoTensor, Unreadable
 from tracer.user_models.calling.signature import cannot_call, state_shapes
 from tracer.user_models.calling.sizes import settings, size_name

@@ -39,6 +39,11 @@ class RecordedAttention:
         return "target" in self.operands[0].sides and "target" not in self.operands[1].sides
 
     @property
+    def has_learned_queries(self) -> bool:
+        """Whether its queries depend on none of the model's inputs."""
+        return not self.operands[0].sides
+
+    @property
     def first(self) -> Op:
         """The projection of the queries."""
         return self.operands[0].projection or self.scores or self.core

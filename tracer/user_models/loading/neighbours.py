@@ -22,7 +22,6 @@ from tracer.user_models.loading.statements import Definition
 from tracer.user_models.loading.usage import namespace_of
 
 _MODEL = r"(?!auto_)(\w+_)?(model|net|lm|gpt\d?|transformer|rnn|lstm|bigram)"
-_PATCH = re.compile(r"\b[A-Z]\w*\.\w+ *=[^=]|setattr\(|@\S*(patch|add_to_class)")
 _DEFINED = re.compile(r"^(?:def|class) (\w+)", re.MULTILINE)
 
 
@@ -72,8 +71,7 @@ def scripts_using(kind: object) -> Iterator[Scope]:
     near = (
         path for path, text in files_near(names) if path != names["__name__"] and calls_it(text)
     )
-    texts = _texts_near(names, "*.ipynb")  # one that patches a class would be judged in its place
-    notebooks = (file for file, text in texts if calls_it(text) and not _PATCH.search(text))
+    notebooks = (file for file, text in _texts_near(names, "*.ipynb") if f"{name}(" in text)
     for source in chain(near, notebooks):
         script = None
         with suppress(InputError, *FAILURES):

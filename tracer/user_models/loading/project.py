@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from tracer.errors import InputError
 from tracer.user_models.calling.sizes import stand_in
 from tracer.user_models.failure import FAILURES
 from tracer.user_models.loading.cells import to_python
@@ -64,12 +65,27 @@ class Project(Importer):
         return module
 
     def load_notebook(self, file: Path) -> ModuleType:
-        """Return another notebook of the project, which no import could name."""
+        """Return another notebook of the project, which no import could name.
+
+        One that patches or writes code is refused, as that would be judged in the project's place.
+        """
         if (name := f"_notebook_{file.stem.replace('.', '_')}") not in self._modules:
             with self.active():
-                self._register(module := module_from_spec(self._spec(name, file)))
+                module, written = module_from_spec(self._spec(name, file)), dict(self._written)
+                scope = self._read(module)
+                writes, self._written = self._written != written, written
+                if writes or self._alters_an_import(scope):
+                    raise InputError(f"{file.name} alters the project's code")
+                self._register(module)
                 self.exec_module(module)
         return self._modules[name]
+
+    def _alters_an_import(self, scope: Scope) -> bool:
+        """Whether a file alters a name that it takes from the project, by that name or with `*`."""
+        bound = {name: s.node for s in scope.statements for name in s.binds}
+        altered = (name for s in scope.statements for name in scope.effects.set_by(s) - s.binds)
+        nodes = (bound.get(name, bound.get("*")) for name in altered)
+        return any(isinstance(node, Import) and self._is_own(node) for node in nodes)
 
     def written_modules(self) -> Iterator[ModuleType]:
         """Yield the modules that a notebook's `%%writefile` cells hold, the last first."""
@@ -83,11 +99,13 @@ class Project(Importer):
     def exec_module(self, module: ModuleType) -> None:
         """Read a module, and run only the statements that reach beyond it."""
         self._modules[module.__name__] = module
-        statements = with_futures([s for source in self.sources(module) for s in _parse(*source)])
-        scope = Scope(with_mains_inlined(statements), vars(module), self)
-        vars(module)["__scope__"] = scope
-        scope.want(*(s for s in statements if s.sets_up and not s.under_main))
+        scope = vars(module)["__scope__"] = self._read(module)
+        scope.want(*(s for s in scope.statements if s.sets_up and not s.under_main))
         scope.want(*self._set_up_calls(scope), *self._patches(scope))
+
+    def _read(self, module: ModuleType) -> Scope:
+        statements = with_futures([s for source in self.sources(module) for s in _parse(*source)])
+        return Scope(with_mains_inlined(statements), vars(module), self)
 
     def _set_up_calls(self, scope: Scope) -> Iterator[Statement]:
         """Yield the calls that set another module's globals. Note those that alter arguments."""

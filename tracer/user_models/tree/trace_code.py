@@ -18,7 +18,8 @@ from tracer.tracing.threads import one_thread
 from tracer.tracing.trace import Trace, steps_to_show
 from tracer.tracing.tree import Node, Pass
 from tracer.user_models.calling.arguments import Choices
-from tracer.user_models.calling.construct import OWN_SIZES, Built, build, first_usable
+from tracer.user_models.calling.construct import OWN_SIZES, Built, build
+from tracer.user_models.calling.rebuilds import first_usable
 from tracer.user_models.calling.sizes import size_name
 from tracer.user_models.failure import Crash
 from tracer.user_models.graph.shape_only import Unallocated
