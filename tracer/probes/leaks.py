@@ -95,8 +95,24 @@ def future_leak(subject: Subject) -> str:
     # A decoder that keeps a state is fed one token at a time outside training, and needs no mask.
     if subject.training and not any(hasattr(p, "init_state") for p in subject.parts.values()):
         _change_later_tokens(subject, training=False)
+    _give_padding_masks(subject)
     _decode_prefix(subject)
     return "no position depends on a later one"
+
+
+def _give_padding_masks(subject: Subject) -> None:
+    """Raise if a padding mask takes the causal mask's place, as in `is_causal=mask is None`."""
+    call = subject.call
+    masks = [mask for mask in call.masks if mask.side == call.last and mask.is_for_padding_only]
+    if not (masks and call.causal and subject.structure.attentions):
+        return
+    try:
+        _change_later_tokens(subject.given_padding(masks), subject.training)
+    except Bug as bug:
+        cure = "Join the padding mask to the causal mask, so that both apply."
+        raise Bug(f"when it is given `{masks[0].name}`, {bug}", bug.location, cure) from None
+    except FAILURES:  # a crash with padding is not this probe's to report
+        return
 
 
 def _hides_the_far_future(subject: Subject) -> bool:

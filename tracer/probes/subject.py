@@ -19,7 +19,7 @@ from tracer.probes.run import Run, compute, gap, record, record_graph
 from tracer.probes.verdicts import CannotCheck
 from tracer.user_models.calling.call import Call, Inputs
 from tracer.user_models.calling.construct import Built
-from tracer.user_models.calling.masks import Side
+from tracer.user_models.calling.masks import Mask, Side
 from tracer.user_models.failure import FAILURES
 from tracer.user_models.graph.graph import Op
 from tracer.user_models.graph.structure import Structure
@@ -194,6 +194,16 @@ class Subject:
         other = copy.copy(self)
         other.call = replace(self.call, causal=not switches, fixed={**self.call.fixed, **switches})
         other.base = other.record(self.inputs)
+        return other
+
+    def given_padding(self, masks: list[Mask]) -> "Subject":
+        """The same model, always given these masks. With one stack, they hide some last tokens."""
+        other = copy.copy(self)
+        always = (replace(m, required=True) if m in masks else m for m in self.call.masks)
+        other.call = replace(self.call, masks=tuple(always))
+        if not self.call.two_stacks:
+            other.inputs = replace(self.inputs, real=self.padded(slice(-1, None)).real)
+        other.base = other.record(other.inputs)
         return other
 
     def edited(self, side: Side, edit: Callable[[Tensor], Tensor]) -> Inputs:

@@ -51,6 +51,11 @@ class Mask:
     def square(self) -> bool:
         return "q" in self.layout
 
+    @property
+    def is_for_padding_only(self) -> bool:
+        """Whether no caller could put a causal mask in it. Other forms may broadcast to one."""
+        return self.layout == "bk" or (self.pads and not self.square and "pad" in self.name.lower())
+
     def make(self, real: Tensor, queries: int, causal: bool) -> Tensor:
         """The mask for keys that are `real` (batch, keys) and not padding."""
         if self.encoding == "lengths":
