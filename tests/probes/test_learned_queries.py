@@ -30,3 +30,12 @@ def test_a_perceiver_fails_only_for_a_bug(old, new, found, tmp_path):
 def test_they_have_a_row_of_their_own_in_a_trace():
     traced = tracer.trace(f"{LATENTS}:Detector", args={"d_model": 64})
     assert [node.params for node in traced.tree.walk() if node.name == "learned"] == [10 * 64]
+
+
+def test_a_detector_has_a_decoder_that_reads_its_encoder():
+    nodes = tracer.trace(f"{LATENTS}:Detector").tree.walk()
+    assert [(node.attends.queries, node.attends.keys) for node in nodes if node.attends] == [
+        ("encoder", "encoder"),
+        ("decoder", "decoder"),
+        ("decoder", "encoder"),
+    ]

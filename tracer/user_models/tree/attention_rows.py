@@ -95,9 +95,13 @@ def stacks(structure: Structure, source_stack: str) -> dict[RecordedAttention, t
         head: tuple("decoder" if "target" in op.sides else source_stack for op in head.operands[:2])
         for head in heads
     }
-    if source_stack == "decoder" and readers and any(head.mask.causal for head in heads):
+    is_causal = source_stack == "decoder" and any(head.mask.causal for head in heads)
+    has_one_input = not any(head.is_cross for head in heads)
+    decodes_queries = has_one_input and any(head.has_learned_queries for head in heads)  # DETR
+    if readers and (is_causal or decodes_queries):
         encoder = [head for head in heads if head.core.index < readers[0].memory.index]
         if all(head.mask.causal is False for head in encoder):  # and not layers that share keys
+            found |= dict.fromkeys(heads, ("decoder", "decoder"))
             found |= dict.fromkeys(encoder, ("encoder", "encoder"))
             found |= dict.fromkeys(readers, ("decoder", "encoder"))
     return found
