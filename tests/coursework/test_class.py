@@ -289,6 +289,22 @@ def lay_out(*paths):
         ("al/x.toml bo/x.toml", "al/x.toml bo/x.toml", {"al": 18, "bo": 18}),
         ("cs336/al.toml cs336/bo.toml.txt cs336/README.md", "cs336", {"al": 18, "bo": 18}),
         ("ml/al.txt ml/bo.txt ml/answers.txt", "ml", {"al": 18, "bo": 18, "answers": 18}),
+        ("all/hw1_al.toml all/hw1_bo.toml", "all", {"hw1_al": 18, "hw1_bo": 18}),
+        (
+            "in/submission_4711/answers.toml in/submission_4712/answers.toml",
+            "in",
+            {"submission_4711": 18, "submission_4712": 18},
+        ),
+        ("al/answers_old.toml al/answers_final_v2.toml al/hw1_al.toml", "al", {"al": 18}),
+        ("al/hw1_shapes.toml al/hw1_costs.toml bo/answers.toml", "al bo", {"al": 18, "bo": 18}),
+        ("in/data/answers.toml in/bo/answers.toml", "in/data in/bo", {"data": 18, "bo": 18}),
+        ("in/hw1_al/mine.toml in/hw1_bo/mine.toml", "in", {"hw1_al": 18, "hw1_bo": 18}),
+        ("hw1_al/mine.toml hw1_bo/mine.toml", "hw1_al hw1_bo", {"hw1_al": 18, "hw1_bo": 18}),
+        (
+            "in/hw1_al/part1/a.toml in/hw1_al/part2/a.toml in/hw1_bo/part1/a.toml",
+            "in",
+            {"hw1_al": 18, "hw1_bo": 18},
+        ),
         ("week1/s001.toml", "week1", {"s001": 18}),
         (
             "in/LATE_anon_aB3x9_77_hw.toml in/anon_Zz001_78_hw.toml",

@@ -17,8 +17,19 @@ _GENERIC = re.compile(
     r"(?:my|final|the)?[\W_]*(?:answers?|sheet|hw|homework|assignment|solutions?|submissions?|quiz|"
     r"pset|ps|lab|exercise|ex|week|section|class|students?|in|late|on[\W_]?time|models?|main|src|"
     r"code|transformer|gpt|attention|train|utils|config|settings|data|input|notebook|report|"
+    r"part|problem|question|task|"
     r"pyproject|requirements|readme|blank|untitled)(?:[\W_]*\d{1,2}(?!\d))?(?:[\W_][a-z_ ()\d-]*)?",
     re.IGNORECASE,
+)
+_HANDED_IN = re.compile(
+    r"(?:answers?|hw|homework|assignment|solutions?|submissions?|quiz|pset|ps|lab|student)"
+    r"(?:[\W_]*\d{1,2}(?!\d))?[\W_](?P<rest>.+)",
+    re.IGNORECASE,
+)
+# These tell one student's versions and parts apart.
+_VERSION = re.compile(
+    r"old(?:er)?|new(?:er)?|draft|final|copy|backup|bak|fixed|revised|updated|latest|orig(?:inal)?|"
+    r"template|starter|example|[vq]?\d{1,2}|20\d\d(?:\d{4})?|[a-z]"
 )
 _EXTENSIONS = re.compile(
     r"(?: ?\(\d{1,2}\))?(?:\.(?:toml|ya?ml|json|py|md))?\.\w{1,5}$", re.IGNORECASE
@@ -64,6 +75,17 @@ def stem(file: str) -> str:
 def is_generic(name: str) -> bool:
     """Whether a name says what the work is, as "hw2" does, and not whose it is."""
     return bool(_GENERIC.fullmatch(name)) and not re.fullmatch(r"(?i)student[\W_]*\d+", name)
+
+
+def signature(name: str) -> str:
+    """Return what follows the work's name and may say whose it is: alice for hw1_alice_final."""
+    found = _HANDED_IN.fullmatch(name)
+    words = re.findall(r"[^\W_]+", found["rest"].casefold()) if found else []
+    return " ".join(word for word in words if not (_VERSION.fullmatch(word) or is_generic(word)))
+
+
+def names_nobody(name: str) -> bool:
+    return is_generic(name) and not signature(name)
 
 
 def looks_like_an_id(name: str) -> bool:

@@ -15,7 +15,9 @@ from tracer.coursework.grading.naming import (
     first_name_of,
     is_generic,
     looks_like_an_id,
+    names_nobody,
     read_name,
+    signature,
     stem,
 )
 from tracer.coursework.grading.roster import Roster, Student
@@ -102,7 +104,7 @@ class Finder:
         for path in opened:
             if path not in kinds:
                 self._add(path, self._owner(path, repeated[path.name] > 1))
-            elif kinds[path] or (kinds[path] is None and (usual or is_generic(path.name))):
+            elif kinds[path] or (kinds[path] is None and (usual or names_nobody(path.name))):
                 self._add_class(path)
             else:
                 self._add(path, path.resolve().name)
@@ -131,7 +133,7 @@ class Finder:
             return len(entries) == 1 and _is_folder(entries[0]) and self._holds_a_class(entries[0])
         if any(read_name(entry.name) for entry in entries) or any(map(self._is_on_roster, names)):
             return True
-        whole = (e for e in entries if _is_folder(e) or e.suffix.lower() in (*SHEETS, ".zip"))
+        whole = [e for e in entries if _is_folder(e) or e.suffix.lower() in (*SHEETS, ".zip")]
         if len({name for name in map(_name_of, whole) if not is_generic(name)}) > 1:
             return True
         inner = (e for e in entries if _is_folder(e) and (len(entries) == 1 or is_generic(e.name)))
@@ -139,6 +141,9 @@ class Finder:
             return True
         if any(map(looks_like_an_id, names)):
             return True if sum(map(looks_like_an_id, names)) > 1 or is_generic(own) else None
+        signatures = {signature(_name_of(entry)) for entry in whole} - {""}
+        if len(signatures) > 1 + looks_like_an_id(own):
+            return None
         if looks_like_an_id(own):
             return False if len(names) == 1 or any(map(is_generic, names)) else None
         personal = [name for name in names if not is_generic(name)]
@@ -169,7 +174,7 @@ class Finder:
         if any(read_name(inner.name) for inner in self._entries(entry)):
             return entry
         holds = self._holds_a_class(entry) if is_alone or is_generic(name) else False
-        return entry if holds or (holds is None and is_generic(name)) else None
+        return entry if holds or (holds is None and names_nobody(name)) else None
 
     def _add(self, path: Path, owner: str) -> None:
         named = read_name(path.name)
