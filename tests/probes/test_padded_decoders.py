@@ -21,3 +21,18 @@ def test_a_padding_mask_may_not_replace_the_causal_one(when, then, found, tmp_pa
     masking = f"{TRIANGLE}\n        if attention_mask is not None{when}:\n            keep = {then}"
     target = written(tmp_path, "self, ids", "self, ids, attention_mask=None", TRIANGLE, masking)
     assert flagged(target) == found
+
+
+@pytest.mark.parametrize(
+    ("arguments", "keep", "leaks"),
+    [
+        ("prefix_mask=None", "keep + prefix_mask[:, None, None, :]", False),
+        ("lengths=None", "torch.arange(length) < lengths[:, None, None, None]", True),
+        ("attention_mask=None", f"{KEYS} * (keep if self.training else 1)", True),
+    ],
+)
+def test_only_padding_counts_in_any_form_and_mode(arguments, keep, leaks, tmp_path):
+    name = arguments.partition("=")[0]
+    masking = f"{TRIANGLE}\n        if {name} is not None:\n            keep = {keep}"
+    target = written(tmp_path, "self, ids", f"self, ids, {arguments}", TRIANGLE, masking)
+    assert ("future_leak" in flagged(target)) == leaks

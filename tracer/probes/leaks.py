@@ -107,7 +107,9 @@ def _give_padding_masks(subject: Subject) -> None:
     if not (masks and call.causal and subject.structure.attentions):
         return
     try:
-        _change_later_tokens(subject.given_padding(masks), subject.training)
+        padded = subject.given_padding(masks)
+        for training in dict.fromkeys((subject.training, False)):
+            _change_later_tokens(padded, training)
     except Bug as bug:
         cure = "Join the padding mask to the causal mask, so that both apply."
         raise Bug(f"when it is given `{masks[0].name}`, {bug}", bug.location, cure) from None

@@ -199,8 +199,10 @@ class Subject:
     def given_padding(self, masks: list[Mask]) -> "Subject":
         """The same model, always given these masks. With one stack, they hide some last tokens."""
         other = copy.copy(self)
-        always = (replace(m, required=True) if m in masks else m for m in self.call.masks)
-        other.call = replace(self.call, masks=tuple(always))
+        # Any other mask that it can do without is left out, as ours might do the model's job.
+        needed = (m for m in self.call.masks if m not in masks and (m.required or not m.implied))
+        always = (replace(mask, required=True) for mask in masks)
+        other.call = replace(self.call, masks=(*needed, *always))
         if not self.call.two_stacks:
             other.inputs = replace(self.inputs, real=self.padded(slice(-1, None)).real)
         other.base = other.record(other.inputs)

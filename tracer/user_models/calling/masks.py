@@ -1,5 +1,6 @@
 """The ways in which models take a mask."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
@@ -18,6 +19,11 @@ _PADDING = ("bk", "b11k", "b1k")
 _SQUARE = ("b1qk", "bqk", "qk")
 _RARE = ("1qk", "11qk", "qkb", "qk1", "kb", "1kb")
 _FLOATS = ("keep_float", "hide_float", "additive")
+# A `prefix_mask` or an `image_mask` has the same form, and is meant to lift the causal mask.
+_FOR_PADDING = re.compile(
+    r"((tgt|trg|target|dec|decoder|input|seq|valid|x)_)?"
+    r"((attention_|attn_|key_)?masks?|lengths|lens)"
+)
 _AXES = {"b": "batch", "1": "1", "q": "queries", "k": "keys"}
 _ENCODINGS: dict[Encoding, str] = {
     "keep": "True to keep",
@@ -53,8 +59,10 @@ class Mask:
 
     @property
     def is_for_padding_only(self) -> bool:
-        """Whether no caller could put a causal mask in it. Other forms may broadcast to one."""
-        return self.layout == "bk" or (self.pads and not self.square and "pad" in self.name.lower())
+        """Whether it is named for padding, and no caller could put a causal mask in it."""
+        if "pad" in self.name.lower():
+            return self.pads and not self.square
+        return self.layout in ("bk", "b") and bool(_FOR_PADDING.fullmatch(self.name))
 
     def make(self, real: Tensor, queries: int, causal: bool) -> Tensor:
         """The mask for keys that are `real` (batch, keys) and not padding."""
