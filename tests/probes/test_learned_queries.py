@@ -39,3 +39,7 @@ def test_a_detector_has_a_decoder_that_reads_its_encoder():
         ("decoder", "decoder"),
         ("decoder", "encoder"),
     ]
+
+
+def test_a_perceiver_has_no_decoder():
+    assert tracer.trace(f"{LATENTS}:Perceiver").stacks == ("encoder",)

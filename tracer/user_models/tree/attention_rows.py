@@ -95,16 +95,32 @@ def stacks(structure: Structure, source_stack: str) -> dict[RecordedAttention, t
         head: tuple("decoder" if "target" in op.sides else source_stack for op in head.operands[:2])
         for head in heads
     }
-    is_causal = source_stack == "decoder" and any(head.mask.causal for head in heads)
-    has_one_input = not any(head.is_cross for head in heads)
-    decodes_queries = has_one_input and any(head.has_learned_queries for head in heads)  # DETR
-    if readers and (is_causal or decodes_queries):
+    if source_stack == "decoder" and readers and any(head.mask.causal for head in heads):
         encoder = [head for head in heads if head.core.index < readers[0].memory.index]
         if all(head.mask.causal is False for head in encoder):  # and not layers that share keys
-            found |= dict.fromkeys(heads, ("decoder", "decoder"))
             found |= dict.fromkeys(encoder, ("encoder", "encoder"))
             found |= dict.fromkeys(readers, ("decoder", "encoder"))
-    return found
+    return found | _decoder_of_learned_queries(structure)
+
+
+def _decoder_of_learned_queries(structure: Structure) -> dict[RecordedAttention, tuple[str, ...]]:
+    """Return the attentions of a decoder like DETR's, which runs last and on its queries alone."""
+    heads = structure.attentions
+    start = next((at for at, head in enumerate(heads) if head.has_learned_queries), 0)
+    decoder = heads[start:]
+    queries = {head.context.shape[-2] for head in decoder}
+    if not start or len(queries) > 1 or any(head.is_cross for head in decoder):
+        return {}
+    readers = [
+        head
+        for head in decoder
+        if head in structure.readers_of_an_encoder
+        or (head.has_learned_queries and head.operands[1].sides)
+    ]
+    own = [head for head in decoder if head not in readers]
+    if not (readers and own) or any(head.keys not in queries for head in own):
+        return {}
+    return {head: ("decoder", "decoder" if head in own else "encoder") for head in decoder}
 
 
 def attends(
