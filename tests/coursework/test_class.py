@@ -267,6 +267,9 @@ def lay_out(*paths):
         write(path, (WRONG if "ontime" in path else RIGHT).read_text("utf-8"))
 
 
+SIGNED = {"hw1_al": 18, "hw1_bo": 18, "hw1_cy": 18}
+
+
 @pytest.mark.parametrize(
     ("files", "arguments", "expected"),
     [
@@ -289,22 +292,25 @@ def lay_out(*paths):
         ("al/x.toml bo/x.toml", "al/x.toml bo/x.toml", {"al": 18, "bo": 18}),
         ("cs336/al.toml cs336/bo.toml.txt cs336/README.md", "cs336", {"al": 18, "bo": 18}),
         ("ml/al.txt ml/bo.txt ml/answers.txt", "ml", {"al": 18, "bo": 18, "answers": 18}),
-        ("all/hw1_al.toml all/hw1_bo.toml", "all", {"hw1_al": 18, "hw1_bo": 18}),
+        ("hw1/hw1_al.toml hw1/hw1_bo.toml hw1/hw1_cy.toml", "hw1", SIGNED),
+        ("in/hw1_al.txt in/hw1_bo.txt in/hw1_cy.txt", "in", SIGNED),
+        ("al/hw1_shapes.toml al/hw1_costs.toml al/hw1_tokens.toml", "al", {"al": 18}),
+        ("hw1_al/mine.toml hw1_bo/mine.toml hw1_cy/mine.toml", "hw1_al hw1_bo hw1_cy", SIGNED),
+        ("in/hw1_al/p/a.toml in/hw1_al/q/a.toml in/hw1_bo/p/a.toml in/hw1_cy/a.toml", "in", SIGNED),
         (
-            "in/submission_4711/answers.toml in/submission_4712/answers.toml",
-            "in",
-            {"submission_4711": 18, "submission_4712": 18},
+            "ontime/hw1_al.toml ontime/hw1_bo.toml late/hw1_al.toml",
+            "ontime late",
+            {"hw1_al": 18, "hw1_bo": 2},
         ),
+        (
+            "all/zo.toml all/bo.toml all/hw1_resubmissions/zo.toml",
+            "all",
+            {"zo": 18, "bo": 18},
+        ),
+        ("al/hw1_theory/answers.toml al/hw1_practice/answers.toml", "al", {"al": 18}),
         ("al/answers_old.toml al/answers_final_v2.toml al/hw1_al.toml", "al", {"al": 18}),
-        ("al/hw1_shapes.toml al/hw1_costs.toml bo/answers.toml", "al bo", {"al": 18, "bo": 18}),
         ("in/data/answers.toml in/bo/answers.toml", "in/data in/bo", {"data": 18, "bo": 18}),
-        ("in/hw1_al/mine.toml in/hw1_bo/mine.toml", "in", {"hw1_al": 18, "hw1_bo": 18}),
-        ("hw1_al/mine.toml hw1_bo/mine.toml", "hw1_al hw1_bo", {"hw1_al": 18, "hw1_bo": 18}),
-        (
-            "in/hw1_al/part1/a.toml in/hw1_al/part2/a.toml in/hw1_bo/part1/a.toml",
-            "in",
-            {"hw1_al": 18, "hw1_bo": 18},
-        ),
+        ("hw1/hw1_theory.toml hw1/hw1_encoder.py", "hw1", {"hw1": 18}),
         ("week1/s001.toml", "week1", {"s001": 18}),
         (
             "in/LATE_anon_aB3x9_77_hw.toml in/anon_Zz001_78_hw.toml",
@@ -317,6 +323,13 @@ def test_folders_as_instructors_keep_them(command, files, arguments, expected):
     lay_out(*files.split())
     found = scores(command, ASSIGNMENT, *arguments.split())
     assert {student: entry["score"] for student, entry in found.items()} == expected
+
+
+def test_a_folder_that_may_be_a_class_says_how_to_give_it(command):
+    files = [f"cs336/{name}.toml" for name in SIGNED]
+    lay_out(*files)
+    assert "FOLDER/*" in command("grade", ASSIGNMENT, "cs336").out
+    assert scores(command, ASSIGNMENT, *files).keys() == SIGNED.keys()
 
 
 def test_a_zip_stays_within_its_folder_and_its_limits(command, monkeypatch, tmp_path):

@@ -95,6 +95,8 @@ def grade(
             book = marker.grade(found, decided.decisions if decided else {}, bool(student), done)
     if finder.skipped:
         notes.append(f"Skipped, as nobody's work: {', '.join(finder.skipped)}.")
+    if finder.may_be_a_class:
+        notes.append("This is taken as one student's work. If it is a class, give it as FOLDER/*.")
     book = book._replace(notes=(*book.notes, *notes, *lms.review_note(book, review)))
     files = [as_file(render_grades(book, kind, column), path) for path, kind in formats.items()]
     rendered = render_grades(book, shown, column)

@@ -17,19 +17,19 @@ _GENERIC = re.compile(
     r"(?:my|final|the)?[\W_]*(?:answers?|sheet|hw|homework|assignment|solutions?|submissions?|quiz|"
     r"pset|ps|lab|exercise|ex|week|section|class|students?|in|late|on[\W_]?time|models?|main|src|"
     r"code|transformer|gpt|attention|train|utils|config|settings|data|input|notebook|report|"
-    r"part|problem|question|task|"
     r"pyproject|requirements|readme|blank|untitled)(?:[\W_]*\d{1,2}(?!\d))?(?:[\W_][a-z_ ()\d-]*)?",
     re.IGNORECASE,
 )
 _HANDED_IN = re.compile(
-    r"(?:answers?|hw|homework|assignment|solutions?|submissions?|quiz|pset|ps|lab|student)"
+    r"(?:answers?|sheet|hw|homework|assignment|solutions?|submission|quiz|pset|ps|lab|exercise|ex)"
     r"(?:[\W_]*\d{1,2}(?!\d))?[\W_](?P<rest>.+)",
     re.IGNORECASE,
 )
-# These tell one student's versions and parts apart.
+# These tell one student's versions and parts apart, or a class's rounds.
 _VERSION = re.compile(
     r"old(?:er)?|new(?:er)?|draft|final|copy|backup|bak|fixed|revised|updated|latest|orig(?:inal)?|"
-    r"template|starter|example|[vq]?\d{1,2}|20\d\d(?:\d{4})?|[a-z]"
+    r"template|starter|example|written|coding|programming|resub\w*|regrades?|extensions?|"
+    r"(?:part|problem|question|task|[a-z])?\d{0,2}|20\d\d"
 )
 _EXTENSIONS = re.compile(
     r"(?: ?\(\d{1,2}\))?(?:\.(?:toml|ya?ml|json|py|md))?\.\w{1,5}$", re.IGNORECASE
@@ -78,14 +78,11 @@ def is_generic(name: str) -> bool:
 
 
 def signature(name: str) -> str:
-    """Return what follows the work's name and may say whose it is: alice for hw1_alice_final."""
+    """Return what follows the work's name if it may say whose it is: alice for hw1_alice."""
     found = _HANDED_IN.fullmatch(name)
     words = re.findall(r"[^\W_]+", found["rest"].casefold()) if found else []
-    return " ".join(word for word in words if not (_VERSION.fullmatch(word) or is_generic(word)))
-
-
-def names_nobody(name: str) -> bool:
-    return is_generic(name) and not signature(name)
+    is_personal = any(not (_VERSION.fullmatch(word) or is_generic(word)) for word in words)
+    return " ".join(words) if is_personal else ""
 
 
 def looks_like_an_id(name: str) -> bool:

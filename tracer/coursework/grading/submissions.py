@@ -15,7 +15,6 @@ from tracer.coursework.grading.naming import (
     first_name_of,
     is_generic,
     looks_like_an_id,
-    names_nobody,
     read_name,
     signature,
     stem,
@@ -29,6 +28,7 @@ _CLUTTER = re.compile(
     r"\..*|~\$.*|__(?:MACOSX|pycache)__|venv|site-packages|Thumbs\.db|desktop\.ini"
 )
 _NOT_WORK = re.compile(r"readme(?:\.\w+)?|.*\.(?:csv|xlsx?)|__.*", re.IGNORECASE)
+_FEWEST_SIGNED = 3  # two such names may be parts of one student's work
 _is_folder = os.path.isdir  # Path's raises for a name that is too long
 
 
@@ -84,6 +84,7 @@ class Finder:
     skips: Callable[[Path], bool]  # the assignment and the outputs may lie among the work
     roster: Roster | None = None
     skipped: list[str] = field(default_factory=list)
+    may_be_a_class: bool = False  # the one folder that was taken as a student's
     _found: dict[tuple[object, str], Submission] = field(default_factory=dict)
 
     def one_student(self, paths: Sequence[Path], student: str) -> list[Submission]:
@@ -97,17 +98,20 @@ class Finder:
         """Return each student's submission. Of two attempts, the one that is named later counts."""
         _require_all(paths)
         opened = [self._opened(path) for path in dict.fromkeys(paths)]
-        kinds = {path: self._holds_a_class(path) for path in opened if _is_folder(path)}
+        signed = self._signed(opened)
+        kinds = {p: p not in signed and self._holds_a_class(p) for p in opened if _is_folder(p)}
         usual = len(opened) == 1 or any(kinds.values())
         repeated = Counter(path.name for path in opened)
         opened.sort(key=lambda path: _is_late(path if path in kinds else path.parent))
         for path in opened:
             if path not in kinds:
                 self._add(path, self._owner(path, repeated[path.name] > 1))
-            elif kinds[path] or (kinds[path] is None and (usual or names_nobody(path.name))):
+            elif kinds[path] or (kinds[path] is None and (usual or is_generic(path.name))):
                 self._add_class(path)
             else:
                 self._add(path, path.resolve().name)
+                if len(opened) == 1 and self._signed(self._entries(path)):
+                    self.may_be_a_class = True
         if not self._found:
             raise InputError(f"there are no submissions in {', '.join(map(str, paths))}")
         return list(self._found.values())
@@ -131,30 +135,41 @@ class Finder:
         own, names = folder.resolve().name, {_name_of(entry) for entry in entries}
         if read_name(own) or self._is_on_roster(own) or (own in names and not is_generic(own)):
             return len(entries) == 1 and _is_folder(entries[0]) and self._holds_a_class(entries[0])
-        if any(read_name(entry.name) for entry in entries) or any(map(self._is_on_roster, names)):
+        if self._lists_students(entries):
             return True
-        whole = [e for e in entries if _is_folder(e) or e.suffix.lower() in (*SHEETS, ".zip")]
+        whole = (e for e in entries if _is_folder(e) or e.suffix.lower() in (*SHEETS, ".zip"))
         if len({name for name in map(_name_of, whole) if not is_generic(name)}) > 1:
             return True
         inner = (e for e in entries if _is_folder(e) and (len(entries) == 1 or is_generic(e.name)))
         if any(self._holds_a_class(entry) for entry in inner if not entry.is_symlink()):
             return True
+        is_signed = self._signed(entries) or (names and all(map(_is_signed, entries)))
+        if is_signed and is_generic(own) and not signature(own):  # as in late/hw1_alice.toml
+            return None
         if any(map(looks_like_an_id, names)):
             return True if sum(map(looks_like_an_id, names)) > 1 or is_generic(own) else None
-        signatures = {signature(_name_of(entry)) for entry in whole} - {""}
-        if len(signatures) > 1 + looks_like_an_id(own):
-            return None
         if looks_like_an_id(own):
             return False if len(names) == 1 or any(map(is_generic, names)) else None
         personal = [name for name in names if not is_generic(name)]
         return None if len(personal) > 1 or len(personal) == len(names) else False
 
+    def _lists_students(self, entries: list[Path]) -> bool:
+        return any(read_name(e.name) or self._is_on_roster(_name_of(e)) for e in entries)
+
+    def _signed(self, entries: list[Path]) -> set[Path]:
+        """Return the entries that are named as hw1_alice is, if there are enough for a class."""
+        signed = set(filter(_is_signed, entries))
+        if len({signature(_name_of(entry)) for entry in signed}) < _FEWEST_SIGNED:
+            return set()
+        return {e for e in signed if not (_is_folder(e) and self._lists_students(self._entries(e)))}
+
     def _add_class(self, folder: Path) -> None:
-        entries = sorted(self._entries(folder), key=_is_late)
+        entries = sorted(self._entries(folder), key=lambda e: (_is_late(e), _is_resubmitted(e)))
+        signed = self._signed(entries)
         for entry in entries:
             if not read_name(entry.name) and _NOT_WORK.fullmatch(entry.name):
                 self.skipped.append(entry.name)
-            elif inner := self._inner_class(entry, len(entries) == 1):
+            elif entry not in signed and (inner := self._inner_class(entry, len(entries) == 1)):
                 self._add_class(inner)
             else:
                 self._add(entry, _name_of(entry))
@@ -174,7 +189,7 @@ class Finder:
         if any(read_name(inner.name) for inner in self._entries(entry)):
             return entry
         holds = self._holds_a_class(entry) if is_alone or is_generic(name) else False
-        return entry if holds or (holds is None and names_nobody(name)) else None
+        return entry if holds or (holds is None and is_generic(name)) else None
 
     def _add(self, path: Path, owner: str) -> None:
         named = read_name(path.name)
@@ -228,9 +243,17 @@ def _name_of(entry: Path) -> str:
     return entry.name if _is_folder(entry) else stem(entry.name)
 
 
+def _is_signed(entry: Path) -> bool:
+    return bool(signature(_name_of(entry))) and entry.suffix.lower() not in PROGRAMS
+
+
 def _is_zip(path: Path) -> bool:
     return path.suffix.lower() == ".zip" and not _is_folder(path)
 
 
 def _is_late(folder: Path) -> bool:
     return "late" in re.split(r"[\W_\d]+", folder.name.lower()) and _is_folder(folder)
+
+
+def _is_resubmitted(folder: Path) -> bool:
+    return bool(re.search("resub|regrade", folder.name.lower())) and _is_folder(folder)
