@@ -311,6 +311,13 @@ SIGNED = {"hw1_al": 18, "hw1_bo": 18, "hw1_cy": 18}
         ("al/answers_old.toml al/answers_final_v2.toml al/hw1_al.toml", "al", {"al": 18}),
         ("in/data/answers.toml in/bo/answers.toml", "in/data in/bo", {"data": 18, "bo": 18}),
         ("hw1/hw1_theory.toml hw1/hw1_encoder.py", "hw1", {"hw1": 18}),
+        (
+            "all/hw1_al/theory/a.toml all/hw1_al/x/a.py all/hw1_bo/theory/a.toml all/hw1_bo/x/a.py",
+            "all",
+            {"hw1_al": 18, "hw1_bo": 18},
+        ),
+        ("hw1_al/mine.toml hw1_bo/mine.toml", "hw1_al hw1_bo", {"hw1_al": 18, "hw1_bo": 18}),
+        ("hw1_mon/al.toml hw1_tue/bo.toml", "hw1_mon hw1_tue", {"al": 18, "bo": 18}),
         ("week1/s001.toml", "week1", {"s001": 18}),
         (
             "in/LATE_anon_aB3x9_77_hw.toml in/anon_Zz001_78_hw.toml",

@@ -27,6 +27,7 @@ def test_a_padding_mask_may_not_replace_the_causal_one(when, then, found, tmp_pa
     ("arguments", "keep", "leaks"),
     [
         ("prefix_mask=None", "keep + prefix_mask[:, None, None, :]", False),
+        ("attnMask=None", "attnMask[:, None, None, :]", True),
         ("lengths=None", "torch.arange(length) < lengths[:, None, None, None]", True),
         ("attention_mask=None", f"{KEYS} * (keep if self.training else 1)", True),
     ],
@@ -36,3 +37,14 @@ def test_only_padding_counts_in_any_form_and_mode(arguments, keep, leaks, tmp_pa
     masking = f"{TRIANGLE}\n        if {name} is not None:\n            keep = {keep}"
     target = written(tmp_path, "self, ids", f"self, ids, {arguments}", TRIANGLE, masking)
     assert ("future_leak" in flagged(target)) == leaks
+
+
+def test_a_decoder_that_keeps_a_state_needs_no_mask_outside_training(tmp_path):
+    masking = (
+        "keep = torch.ones(length, length)\n"
+        "        keep = keep.tril() if self.training else keep\n"
+        f"        keep = keep if attention_mask is None else keep * {KEYS}"
+    )
+    forward = "def init_state(self): ...\n\n    def forward(self, ids, attention_mask=None"
+    target = written(tmp_path, "def forward(self, ids", forward, TRIANGLE, masking)
+    assert "future_leak" not in flagged(target, causal=True)

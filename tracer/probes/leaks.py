@@ -92,12 +92,16 @@ def future_leak(subject: Subject) -> str:
             "positions see later ones, and nothing says that they shouldn't; if this is a "
             f"decoder, add {option('causal', True)}, and if not, {option('causal', False)}"
         ) from None
-    # A decoder that keeps a state is fed one token at a time outside training, and needs no mask.
-    if subject.training and not any(hasattr(p, "init_state") for p in subject.parts.values()):
-        _change_later_tokens(subject, training=False)
+    _repeat_in_eval_mode(subject)
     _give_padding_masks(subject)
     _decode_prefix(subject)
     return "no position depends on a later one"
+
+
+def _repeat_in_eval_mode(subject: Subject) -> None:
+    # A decoder that keeps a state is fed one token at a time outside training, and needs no mask.
+    if subject.training and not any(hasattr(p, "init_state") for p in subject.parts.values()):
+        _change_later_tokens(subject, training=False)
 
 
 def _give_padding_masks(subject: Subject) -> None:
@@ -108,8 +112,8 @@ def _give_padding_masks(subject: Subject) -> None:
         return
     try:
         padded = subject.given_padding(masks)
-        for training in dict.fromkeys((subject.training, False)):
-            _change_later_tokens(padded, training)
+        _change_later_tokens(padded, subject.training)
+        _repeat_in_eval_mode(padded)
     except Bug as bug:
         cure = "Join the padding mask to the causal mask, so that both apply."
         raise Bug(f"when it is given `{masks[0].name}`, {bug}", bug.location, cure) from None

@@ -159,7 +159,11 @@ class Finder:
     def _signed(self, entries: list[Path]) -> set[Path]:
         """Return the entries that are named as hw1_alice is, if there are enough for a class."""
         signed = set(filter(_is_signed, entries))
-        if len({signature(_name_of(entry)) for entry in signed}) < _FEWEST_SIGNED:
+        # Two students' folders are laid out alike, but two sections hold different students.
+        inside = (inner for entry in signed if _is_folder(entry) for inner in self._entries(entry))
+        names = [inner.name for inner in inside if not _NOT_WORK.fullmatch(inner.name)]
+        fewest = 2 if len(set(names)) < len(names) else _FEWEST_SIGNED
+        if len({signature(_name_of(entry)) for entry in signed}) < fewest:
             return set()
         return {e for e in signed if not (_is_folder(e) and self._lists_students(self._entries(e)))}
 

@@ -150,6 +150,10 @@ OTHER_MASK = (  # it hides no scores, as one that marks the tokens to be predict
     r"(.*_)?(head|loss|mlm)_mask.*|max_.*"
     r"|(?!.*pad)(.*_)?mask(ed)?_(pos\w*|ind(ex|ices)|gate|vec\w*|emb\w*|tokens?(_id)?|ratio|prob\w*)"
 )
+PLAIN_MASK = (  # unlike a `prefix_mask`, it is never meant to lift the causal mask
+    r"((tgt|trg|target|dec|decoder|input|seq|valid|x)_)?"
+    r"((attention_|attn_|key_)?masks?|lengths|lens)"
+)
 TARGET_MASK = r".*(tgt|trg|target|dec|causal|look|subsequent|future|self|slf).*|(y|output)_.*"
 SOURCE_MASK = r".*(src|source|mem|cross|enc).*|x_.*"
 CROSS_MASK = r".*(mem|cross|dec_?enc|enc_?dec|src_tgt|tgt_src).*"

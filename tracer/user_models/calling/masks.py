@@ -1,6 +1,5 @@
 """The ways in which models take a mask."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
@@ -8,6 +7,8 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+
+from tracer.user_models.calling.conventions import PLAIN_MASK, is_named
 
 Side = Literal["source", "target"]
 Encoding = Literal["keep", "hide", "keep_float", "hide_float", "additive", "lengths"]
@@ -19,11 +20,6 @@ _PADDING = ("bk", "b11k", "b1k")
 _SQUARE = ("b1qk", "bqk", "qk")
 _RARE = ("1qk", "11qk", "qkb", "qk1", "kb", "1kb")
 _FLOATS = ("keep_float", "hide_float", "additive")
-# A `prefix_mask` or an `image_mask` has the same form, and is meant to lift the causal mask.
-_FOR_PADDING = re.compile(
-    r"((tgt|trg|target|dec|decoder|input|seq|valid|x)_)?"
-    r"((attention_|attn_|key_)?masks?|lengths|lens)"
-)
 _AXES = {"b": "batch", "1": "1", "q": "queries", "k": "keys"}
 _ENCODINGS: dict[Encoding, str] = {
     "keep": "True to keep",
@@ -62,7 +58,7 @@ class Mask:
         """Whether it is named for padding, and no caller could put a causal mask in it."""
         if "pad" in self.name.lower():
             return self.pads and not self.square
-        return self.layout in ("bk", "b") and bool(_FOR_PADDING.fullmatch(self.name))
+        return self.layout in ("bk", "b") and is_named(self.name, PLAIN_MASK)
 
     def make(self, real: Tensor, queries: int, causal: bool) -> Tensor:
         """The mask for keys that are `real` (batch, keys) and not padding."""

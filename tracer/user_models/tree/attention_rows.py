@@ -104,7 +104,11 @@ def stacks(structure: Structure, source_stack: str) -> dict[RecordedAttention, t
 
 
 def _decoder_of_learned_queries(structure: Structure) -> dict[RecordedAttention, tuple[str, ...]]:
-    """Return the attentions of a decoder like DETR's, which runs last and on its queries alone."""
+    """Return the stacks in a decoder like DETR's, or nothing if the model has none.
+
+    It follows the encoder, and has both self-attention among a fixed number of learned queries
+    and cross-attention from them. A pooling head has only the second.
+    """
     heads = structure.attentions
     start = next((at for at, head in enumerate(heads) if head.has_learned_queries), 0)
     decoder = heads[start:]
